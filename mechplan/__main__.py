@@ -1,0 +1,3 @@
+from mechplan.cli.main import main
+
+main()

@@ -1,0 +1,37 @@
+from typing import Annotated, Literal
+
+import typer
+
+import mechplan as mp
+from mechplan.cli import options
+
+
+def handoff(
+    pairs: options.PairsFile = None,
+    model: options.Model = options.GPT2,
+    out: options.OutDir = None,
+    heads: Annotated[str | None, typer.Option(help="Test these heads on all pairs, as in 8.6,7.9.")] = None,
+    head_layers: Annotated[
+        str | None, typer.Option(help="Look for heads in these layers, as in 4-8.", show_default="below the handoff")
+    ] = None,
+    align: Annotated[
+        Literal["last"] | None, typer.Option(help="Line up spans of unequal length at their ends.")
+    ] = None,
+    prepend_bos: options.PrependBos = None,
+    force: options.Force = False,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    memory_gb: options.MemoryGb = None,
+    workers: options.Workers = 0,
+    ray: options.Ray = None,
+) -> None:
+    """Find the layer at which information moves to a later position, and the heads that carry it."""
+    chosen = {"heads": options.parse_heads(heads), "head_layers": options.parse_layers(head_layers, "--head-layers")}
+    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    given = None if pairs is None else mp.Pairs.read(pairs, prepend_bos=prepend_bos)
+    out = options.folder(out, "handoff", given, model, chosen, align, prepend_bos, seed, dtype)
+    loaded = options.load(model, device, dtype)
+    used = given or mp.ioi_pairs(seed=seed, model=loaded, prepend_bos=prepend_bos)
+    report = mp.find_handoff(loaded, used, **chosen, align=align, force=force, out=out, seed=seed, runtime=runtime)
+    options.show(report, out)

@@ -1,0 +1,83 @@
+"""The options and steps that every command shares. Nothing here imports torch until a command runs."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import mechplan as mp
+from mechplan.core.errors import InputError
+
+GPT2 = "openai-community/gpt2"
+
+Model = Annotated[str, typer.Option(help="A hub name, a folder, or organism:NAME.")]
+OutDir = Annotated[
+    Path | None,
+    typer.Option(
+        help="Where to save. The same command resumes there.", show_default="a new folder in runs/", readable=False
+    ),
+]
+Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits, the controls and the intervals.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1, or auto to spread over all GPUs.", show_default="the GPU, if any")
+]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="safe for the device")]
+MemoryGb = Annotated[float | None, typer.Option(help="Memory for activations.", show_default="from the free memory")]
+Workers = Annotated[int, typer.Option(min=0, help="Start this many Ray workers on this machine.")]
+Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this Ray cluster.")]
+Force = Annotated[bool, typer.Option("--force", help='Go on past "cannot do task".')]
+PairsFile = Annotated[
+    Path | None,
+    typer.Argument(
+        help="CSV, TSV, JSON or JSON Lines with base, donor, base_answer and donor_answer.",
+        show_default="generated indirect-object pairs",
+        readable=False,
+    ),
+]
+PrependBos = Annotated[bool | None, typer.Option("--bos/--no-bos", help="Override the model's use of a first token.")]
+
+
+def load(model: str, device: str | None, dtype: str | None) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    typer.echo(f"Loading {model}", err=True)
+    return mp.load(model, dtype=dtype, **({"device_map": "auto"} if device == "auto" else {"device": device}))
+
+
+def folder(out: Path | None, command: str, *inputs: Any) -> Path:
+    """The run's folder, checked before any long work. By default its name follows from the inputs."""
+    if out is None:
+        from mechplan.core.fingerprint import fingerprint
+
+        out = Path("runs") / f"{command}-{fingerprint(inputs)[:8]}"
+    out = out.expanduser()
+    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        found = "is read-only" if nearest.is_dir() else "is not a folder"
+        raise InputError(f"--out {out}: {nearest} {found}. Choose a folder that can be written to.")
+    return out
+
+
+def show(report: Any, out: Path) -> None:
+    typer.echo(f"{report!r}\n\nReport: {out / 'report.html'}")
+
+
+def parse_heads(text: str | None) -> list[tuple[int, int]] | None:
+    if text is None:
+        return None
+    found = [re.fullmatch(r"\s*(\d{1,4})\.(\d{1,4})\s*", part) for part in text.split(",")]
+    if not all(found):
+        raise InputError(f'--heads: found "{text}". Write each head as layer.head, as in --heads 8.6,7.9.')
+    return [(int(match[1]), int(match[2])) for match in found if match]
+
+
+def parse_layers(text: str | None, flag: str) -> range | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,4})-(\d{1,4})", text.strip())
+    if not match or int(match[1]) > int(match[2]):
+        raise InputError(f'{flag}: found "{text}". Give the first and the last layer, as in {flag} 4-8.')
+    return range(int(match[1]), int(match[2]) + 1)

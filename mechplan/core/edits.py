@@ -1,0 +1,99 @@
+"""What to do at a site."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechplan.core.errors import InputError, brief
+from mechplan.core.sites import LOGITS, Site
+
+Slice = Float[Tensor, "pos ..."]
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Edit:
+    """A site, a pure function of one example's slice there, and what else that function reads.
+
+    `fn(slice, *sources)` returns the new slice. A source is a run (read at the same site), a
+    `run.at(site)`, a number, a tensor, or a list with one tensor for each example.
+    `pointwise=True` promises that `fn` treats each position apart, so the engine may skip some.
+    `align="last"` lines a source's span up with the site's at their ends, where their lengths differ.
+    """
+
+    site: Site
+    fn: Callable[..., Tensor]
+    sources: tuple[Any, ...]
+    pointwise: bool
+    align: Literal["last"] | None
+
+    def __init__(
+        self,
+        site: Site,
+        fn: Callable[..., Tensor],
+        *sources: Any,
+        pointwise: bool = False,
+        align: Literal["last"] | None = None,
+    ):
+        if not isinstance(site, Site) or not callable(fn):
+            raise InputError(f"An edit takes a site and a function: found {brief(site)} and {brief(fn)}.")
+        if site.hook == LOGITS:
+            raise InputError("The logits can be read, not edited. Edit final(), the state just before them.")
+        if align not in (None, "last"):
+            raise InputError(f'align is "last" or None: found {brief(align)}.')
+        vars(self).update(site=site, fn=fn, sources=sources, pointwise=pointwise, align=align)
+
+    @property
+    def copies(self) -> bool:
+        """Whether the edit changes nothing where its source equals the slice."""
+        return getattr(self.fn, "func", self.fn) in (_replace, _replace_within)
+
+
+def patch(
+    site: Site,
+    source: Any,
+    *,
+    subspace: Float[Tensor, "*rank width"] | None = None,
+    align: Literal["last"] | None = None,
+) -> Edit:
+    """Put a source's values at a site: a run's, a constant (0 ablates), or `run.mean(site)`.
+
+    With `subspace` (directions as rows), only the part of the slice within their span is replaced.
+    """
+    fn = _replace if subspace is None else partial(_replace_within, basis=_orthonormal(subspace))
+    return Edit(site, fn, source, pointwise=True, align=align)
+
+
+def steer(site: Site, vector: Any, strength: float = 1.0) -> Edit:
+    """Add `strength * vector` at a site. A list gives each example its own vector."""
+    return Edit(site, partial(_add, strength=float(strength)), vector, pointwise=True)
+
+
+def _replace(current: Slice, new: Slice) -> Slice:
+    return new.expand_as(current)
+
+
+def _replace_within(current: Slice, new: Slice, basis: Float[Tensor, "rank width"]) -> Slice:
+    if basis.shape[-1] != current.shape[-1]:
+        raise InputError(f"The subspace is {basis.shape[-1]} wide and the site {current.shape[-1]}. They must agree.")
+    basis = basis.to(current.device)
+    return current + (new.float() - current.float()) @ basis.T @ basis
+
+
+def _add(current: Slice, vector: Slice, strength: float) -> Slice:
+    return current + strength * vector
+
+
+def _orthonormal(directions: Float[Tensor, "*rank width"]) -> Float[Tensor, "rank width"]:
+    rows = torch.atleast_2d(torch.as_tensor(directions).detach().cpu().double())
+    if rows.ndim != 2 or not rows.isfinite().all() or not rows.any():
+        raise InputError(f"A subspace is one or more finite, non-zero rows: found shape {tuple(rows.shape)}.")
+    _, sizes, basis = torch.linalg.svd(rows, full_matrices=False)
+    # Dependent directions would otherwise add an arbitrary one.
+    return basis[sizes > 1e-5 * sizes[0]].float()

@@ -1,0 +1,152 @@
+"""What to measure: things to read from a run, and a function that scores one example."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechplan.core.errors import InputError, brief
+from mechplan.core.sites import Site, Source, logits
+
+if TYPE_CHECKING:
+    from mechplan.engine.run import Run
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+
+
+@dataclass(frozen=True)
+class Answers:
+    columns: tuple[str, ...]
+    relative: bool = False  # only differences matter, so the normaliser need not be computed
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How text is generated. A checkpoint's own `top_k` and `top_p` are never used.
+
+    Temperature 0 is greedy. Text ends before the first of `stop` unless `keep_stop` is set.
+    A sample depends only on the seed, the example's id and the sample's number.
+    """
+
+    max_tokens: int = 20
+    samples: int = 1
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
+        rules = {
+            "max_tokens is 1 or more": self.max_tokens >= 1,
+            "samples is 1 or more": self.samples >= 1,
+            "temperature is 0 or more": self.temperature >= 0,
+            "top_k is 1 or more": self.top_k is None or self.top_k >= 1,
+            "top_p is above 0 and at most 1": self.top_p is None or 0 < self.top_p <= 1,
+            "stop holds no empty text": all(self.stop),
+            "seed is 0 or more": self.seed >= 0,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise InputError(f"{rule}: found {self}.")
+
+
+class Sample(str):
+    """Generated text. `tokens` holds its ids; `finished` is false where it ran into `max_tokens`."""
+
+    tokens: tuple[int, ...] = ()
+    finished: bool = False
+
+
+Readable = Site | Source | Column | Answers | Sampling
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Metric:
+    """`fn(*values)` gives one number for one example, from what `reads` names.
+
+    A site gives its slice in float32, `answers(...)` log-probabilities, `column(name)` the
+    example's entry, and a `Sampling` the list of generated texts.
+    """
+
+    fn: Callable[..., Any]
+    reads: tuple[Readable, ...]
+    name: str
+
+    def __init__(self, fn: Callable[..., Any], *reads: Readable, name: str | None = None):
+        if not callable(fn) or not reads or not all(isinstance(read, Readable) for read in reads):
+            raise InputError(
+                f"A metric takes a function, then what it reads: found {brief(fn)} and {brief(reads)}. "
+                "For example Metric(lambda x: x[-1].norm(), resid(8))."
+            )
+        named = name or getattr(fn, "__name__", "metric").replace("<lambda>", "metric")
+        vars(self).update(fn=fn, reads=reads, name=named)
+
+
+def column(name: str) -> Column:
+    """Read an example's entry in one of the prompts' columns."""
+    return Column(name)
+
+
+def answers(*columns: str) -> Answers:
+    """Read the log-probability of each answer in these columns, as the text after the prompt.
+
+    An entry is an answer of one or more tokens, or a list of such answers.
+    """
+    return Answers(columns)
+
+
+def logit_diff(answer: str = "donor_answer", against: str = "base_answer") -> Metric:
+    """One column's log-probability minus another's. For single tokens, their logit difference."""
+    return Metric(_difference, Answers((answer, against), relative=True), name=f"{answer} - {against}")
+
+
+def log_prob(answer: str = "donor_answer") -> Metric:
+    """The log-probability of a column's answer, or of any answer in its list."""
+    return Metric(partial(torch.logsumexp, dim=0), answers(answer), name=f"log P({answer})")
+
+
+def token_mass(tokens: str | Sequence[int]) -> Metric:
+    """The probability of a set of next tokens: their ids, or a column with a list of answers."""
+    if isinstance(tokens, str):
+        return Metric(_total, answers(tokens), name=f"P({tokens})")
+    return Metric(partial(_mass, ids=sorted({int(token) for token in tokens})), logits(), name="P(tokens)")
+
+
+def kl(reference: Run) -> Metric:
+    """KL(reference || run) of the next token, in nats."""
+    return Metric(_divergence, logits(), Source(reference, logits()), name="KL from the reference")
+
+
+def _difference(scores: Float[Tensor, "answer"]) -> Tensor:
+    if len(scores) != 2:
+        raise InputError(
+            f"logit_diff compares two answers, and its columns hold {len(scores)}. Use token_mass for lists."
+        )
+    return scores[0] - scores[1]
+
+
+def _total(scores: Float[Tensor, "answer"]) -> Tensor:
+    return scores.exp().sum()
+
+
+def _mass(scores: Float[Tensor, "pos vocab"], ids: list[int]) -> Tensor:
+    if not ids or ids[0] < 0 or ids[-1] >= scores.shape[-1]:
+        raise InputError(f"token_mass takes ids from 0 to {scores.shape[-1] - 1}: found {brief(ids)}.")
+    return scores[-1].softmax(-1)[ids].sum()
+
+
+def _divergence(scores: Float[Tensor, "pos vocab"], reference: Float[Tensor, "pos vocab"]) -> Tensor:
+    ours, theirs = scores[-1].log_softmax(-1), reference[-1].log_softmax(-1)
+    return (theirs.exp() * (theirs - ours)).sum()

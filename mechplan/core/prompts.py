@@ -1,0 +1,168 @@
+"""Prompts, with stable ids, named spans and columns. They need no model until they are run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from mechplan.core.chat import render_chat
+from mechplan.core.errors import InputError, brief
+from mechplan.core.tokens import Encoder, Example, Offsets, Tokens, common_prefix, covering
+
+
+@dataclass(frozen=True)
+class Row:
+    """One prompt as it was given. `contrast` is its partner, where it is one of a pair."""
+
+    content: Any
+    id: str
+    where: str
+    spans: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    contrast: Any = None
+
+
+class Prompts:
+    """Prompts of any lengths: each is text, a list of chat messages, or a list of token ids.
+
+    A span is text (its last occurrence) or a `(start, stop)` range of characters, or of tokens for
+    token ids. Give one for all prompts or a list. The span "target" is the last token unless given.
+    `prepend_bos` overrides the model's convention for a first token.
+    """
+
+    def __init__(
+        self,
+        prompts: Iterable[Any],
+        *,
+        ids: Iterable[Any] | None = None,
+        spans: Mapping[str, Any] | None = None,
+        columns: Mapping[str, Iterable[Any]] | None = None,
+        prepend_bos: bool | None = None,
+    ):
+        contents = as_list(prompts)
+        if not contents:
+            raise InputError("There are no prompts. Give at least one.")
+        self.prepend_bos = prepend_bos
+        if all(isinstance(content, Row) for content in contents):
+            self.rows: tuple[Row, ...] = tuple(contents)
+            return
+        count = len(contents)
+        names = example_ids(ids, count)
+        marks = {name: _spans_for(name, given, count) for name, given in (spans or {}).items()}
+        table = {name: one_each(name, given, count) for name, given in (columns or {}).items()}
+        wheres = [f"Prompt {i + 1}" if ids is None else f"Prompt {names[i]}" for i in range(count)]
+        self.rows = tuple(
+            Row(checked(contents[i], wheres[i]), names[i], wheres[i], _entries(marks, i), _entries(table, i))
+            for i in range(count)
+        )
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, which: int | slice | Iterable[int]) -> Prompts:
+        """Some of the prompts. They keep their ids."""
+        return Prompts([self.rows[i] for i in indices(which, len(self))], prepend_bos=self.prepend_bos)
+
+    def __repr__(self) -> str:
+        return f"Prompts({len(self)} prompts, the first {brief(self.rows[0].content)})"
+
+    def encode(self, encoder: Encoder) -> tuple[Example, ...]:
+        if self.prepend_bos is not None:
+            encoder = Encoder(encoder.tokenizer, self.prepend_bos)
+        return tuple(_example(row, encoder) for row in self.rows)
+
+
+def indices(which: int | slice | Iterable[int], count: int) -> list[int]:
+    if isinstance(which, slice):
+        return list(range(count)[which])
+    return [range(count)[i] for i in (which if isinstance(which, Iterable) else [which])]
+
+
+def as_list(given: Any) -> list[Any]:
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise InputError(f"Give a list with one entry for each prompt: found {brief(given)}.")
+    return list(given.tolist() if hasattr(given, "tolist") else given)
+
+
+def one_each(name: str, given: Any, count: int) -> list[Any]:
+    entries = as_list(given)
+    if len(entries) != count:
+        raise InputError(f'"{name}" has {len(entries)} entries for {count} prompts. Give one for each.')
+    return entries
+
+
+def example_ids(ids: Iterable[Any] | None, count: int) -> list[str]:
+    names = [str(name) for name in (range(1, count + 1) if ids is None else one_each("ids", ids, count))]
+    name, times = Counter(names).most_common(1)[0]
+    if times > 1:
+        raise InputError(f"The id {brief(name)} is used {times} times. Give each prompt its own.")
+    return names
+
+
+def checked(content: Any, where: str) -> Any:
+    content = content.tolist() if hasattr(content, "tolist") else content
+    if isinstance(content, str) and content:
+        return content
+    if isinstance(content, Sequence) and content:
+        if all(isinstance(part, Mapping) for part in content):
+            return list(content)
+        if all(isinstance(part, Integral) for part in content):
+            return tuple(int(token) for token in content)
+    raise InputError(f"{where}: found {brief(content)}. A prompt is text, chat messages or token ids, and not empty.")
+
+
+def _spans_for(name: str, given: Any, count: int) -> list[Any]:
+    one_range = isinstance(given, tuple) and all(isinstance(end, Integral) for end in given)
+    return [given] * count if isinstance(given, str) or one_range else one_each(name, given, count)
+
+
+def _entries(table: Mapping[str, list[Any]], index: int) -> dict[str, Any]:
+    return {name: entries[index] for name, entries in table.items()}
+
+
+def _tokenise(content: Any, encoder: Encoder, where: str) -> tuple[str | None, Tokens, Offsets]:
+    if isinstance(content, tuple):
+        return None, content, tuple((i, i + 1) for i in range(len(content)))
+    text = content if isinstance(content, str) else render_chat(encoder.tokenizer, content, where)
+    return text, *encoder.encode(text, where)
+
+
+def _example(row: Row, encoder: Encoder) -> Example:
+    text, tokens, offsets = _tokenise(row.content, encoder, row.where)
+    if not tokens:
+        raise InputError(f"{row.where}: {brief(text)} gives no tokens. Write a longer prompt.")
+    spans: dict[str, Sequence[int]] = {"target": (len(tokens) - 1,)}
+    if row.contrast is not None:
+        spans["source"] = _difference(tokens, _tokenise(row.contrast, encoder, row.where)[1], row.where)
+    for name, mark in row.spans.items():
+        if mark is not None:
+            spans[name] = covering(offsets, *_characters(text, name, mark, row.where))
+    return Example(row.id, row.where, tokens, spans, row.columns, encoder, text, offsets)
+
+
+def _characters(text: str | None, name: str, mark: Any, where: str) -> tuple[int, int]:
+    if isinstance(mark, str):
+        start = (text or "").rfind(mark)
+        if start < 0 or not mark:
+            raise InputError(f"{where}: the {name} {brief(mark)} is not in {brief(text)}. Copy it from the prompt.")
+        return start, start + len(mark)
+    if not isinstance(mark, Sequence) or [isinstance(end, Integral) for end in mark] != [True, True]:
+        raise InputError(f'{where}: the span "{name}" is {brief(mark)}. Give text or a (start, stop) range.')
+    return mark[0], mark[1]
+
+
+def _difference(tokens: Tokens, other: Tokens, where: str) -> tuple[int, ...]:
+    if tokens == other:
+        raise InputError(f"{where}: the base and the donor give the same tokens. Change a word in one of them.")
+    if len(tokens) == len(other):
+        return tuple(i for i, (ours, theirs) in enumerate(zip(tokens, other, strict=True)) if ours != theirs)
+    shortest = min(len(tokens), len(other))
+    start = min(common_prefix(tokens, other), shortest - 1)
+    # Where one prompt only inserts words, each span keeps the token that follows them.
+    shared_end = min(common_prefix(tokens[::-1], other[::-1]), shortest - start - 1)
+    return tuple(range(start, len(tokens) - shared_end))

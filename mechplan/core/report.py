@@ -1,0 +1,82 @@
+"""What an analysis found: figures for programs, and a page for people."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from mechplan import views
+from mechplan.core.errors import InputError
+from mechplan.core.files import plain, read_versioned, write_atomic, write_json
+from mechplan.core.result import Result
+
+FORMAT_VERSION = 1
+
+
+class Report:
+    """A title, the finding in a sentence, and parts to draw: results, text or figures.
+
+    The keys of `summary` are attributes too (`report.verdict`). `results` holds the sweeps behind it.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        parts: Iterable[Any] = (),
+        *,
+        finding: str = "",
+        summary: Mapping[str, Any] | None = None,
+        results: Mapping[str, Result] | None = None,
+    ):
+        self.title, self.finding = title, finding
+        self.blocks: list[dict[str, Any]] = plain([block for part in parts for block in views.draw(part)])
+        self.summary: dict[str, Any] = plain({"format_version": FORMAT_VERSION, "finding": finding, **(summary or {})})
+        self.results = dict(results or {})
+
+    def __getattr__(self, name: str) -> Any:
+        summary = vars(self).get("summary", {})
+        if name not in summary:
+            raise AttributeError(f'This report has no "{name}". Its summary holds {sorted(summary)}.')
+        return summary[name]
+
+    def save(self, out: str | PathLike[str]) -> Path:
+        """Write `summary.json`, the results and the page into a folder. Returns the page's path."""
+        folder = Path(out).expanduser()
+        for name, result in self.results.items():
+            result.save(folder / "results" / f"{name}.safetensors")
+        page = {"format_version": FORMAT_VERSION, "title": self.title, "results": list(self.results)}
+        write_json(folder / "report.json", {**page, "blocks": self.blocks}, indent=None)
+        write_json(folder / "summary.json", self.summary)
+        return self.write_html(folder / "report.html")
+
+    def write_html(self, path: str | PathLike[str]) -> Path:
+        """Write the page alone, as one file that needs no network."""
+        write_atomic(Path(path), views.page(self.title, self._page_blocks()).encode(errors="replace"))
+        return Path(path)
+
+    @classmethod
+    def load(cls, out: str | PathLike[str]) -> Report:
+        """Open a folder that a command or `save` wrote. No model is needed."""
+        folder = Path(out).expanduser()
+        if not (folder / "report.json").is_file():
+            fix = "Run its command again to finish it" if (folder / "run.json").is_file() else "Give a run's folder"
+            raise InputError(f"{folder} holds no finished report. {fix}.")
+        page, summary = (read_versioned(folder / name, FORMAT_VERSION) for name in ("report.json", "summary.json"))
+        try:
+            results = {
+                name: Result.load(folder / "results" / f"{Path(name).name}.safetensors") for name in page["results"]
+            }
+            return cls(page["title"], page["blocks"], finding=summary["finding"], summary=summary, results=results)
+        except (KeyError, TypeError) as error:
+            raise InputError(f"{folder} holds a damaged report ({error!r}). Run its command again.") from None
+
+    def _page_blocks(self) -> list[dict[str, Any]]:
+        return [views.text(self.finding, lead=True), *self.blocks] if self.finding else self.blocks
+
+    def __repr__(self) -> str:
+        return views.console(self.finding or self.title, self.blocks)
+
+    def _repr_html_(self) -> str:
+        return views.frame(self._page_blocks())

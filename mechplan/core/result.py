@@ -1,0 +1,142 @@
+"""Per-example values on labelled axes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from jaxtyping import Float
+
+from mechplan import views
+from mechplan.core.errors import InputError, warn
+from mechplan.core.folder import read_tensors, write_tensors
+from mechplan.core.stats import Bootstrap, Estimate, nanmean
+from mechplan.core.tables import write_table
+
+FORMAT_VERSION = 1
+FILE_NAME = "result.safetensors"
+SMALLEST_GAP = 1e-6
+FEW_EXAMPLES = 10
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result:
+    """A metric's `values` for each cell and example, beside the unedited `base` and `donor`.
+
+    `effect` is 0 at the base and 1 at the donor. With no donor it is the change from the base in
+    the metric's units, and with no base it is the mean. `interval` holds its 95% bootstrap bounds.
+    """
+
+    values: xr.DataArray
+    base: xr.DataArray | None = None
+    donor: xr.DataArray | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        values: Float[np.ndarray, "*cell example"],
+        axes: Mapping[str, Sequence[Any]],
+        base: Float[np.ndarray, "example"] | None = None,
+        donor: Float[np.ndarray, "example"] | None = None,
+        provenance: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """`axes` labels every axis of `values`, and its last entry is "example"."""
+        coords = {name: _labels(labels) for name, labels in axes.items()}
+        ends = [
+            None if x is None else xr.DataArray(x, {"example": coords["example"]}, "example") for x in (base, donor)
+        ]
+        return cls(xr.DataArray(values, coords, list(coords)), ends[0], ends[1], dict(provenance or {}))
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        """The effect and its bounds, as plain arrays or numbers."""
+        bootstrap = Bootstrap(self.values.sizes["example"], self.provenance.get("seed", 0))
+        if self.base is None:
+            return bootstrap.mean(self.values)
+        change = self.values.values - self.base.values
+        if self.donor is None:
+            return bootstrap.mean(change)
+        return bootstrap.ratio(change, self.donor.values - self.base.values)
+
+    @property
+    def effect(self) -> xr.DataArray:
+        return self._labelled(self.estimate.value).rename("effect")
+
+    @property
+    def interval(self) -> xr.DataArray:
+        ends = [self._labelled(end) for end in self.estimate[1:]]
+        return xr.concat(ends, pd.Index(["low", "high"], name="bound")).transpose(..., "bound")
+
+    @property
+    def units(self) -> str:
+        metric = self.provenance.get("metric", "metric")
+        if self.donor is not None:
+            return "effect (0 = base, 1 = donor)"
+        return metric if self.base is None else f"change in {metric}"
+
+    def _labelled(self, array: Any) -> xr.DataArray:
+        return self.values.isel(example=0, drop=True).copy(data=np.asarray(array))
+
+    def table(self) -> pd.DataFrame:
+        """One row for each cell, with its effect and bounds."""
+        columns = xr.Dataset(dict(zip(("effect", "low", "high"), map(self._labelled, self.estimate), strict=True)))
+        if not columns.dims:
+            return pd.DataFrame([{name: float(column) for name, column in columns.items()}])
+        return columns.to_dataframe(dim_order=self.values.dims[:-1]).reset_index()
+
+    def to_csv(self, path: str | PathLike[str]) -> None:
+        write_table(self.table(), path)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, or `result.safetensors` in a folder."""
+        arrays = {name: x.values for name in ("values", "base", "donor") if (x := getattr(self, name)) is not None}
+        axes = [[name, self.values[name].values] for name in self.values.dims]
+        write_tensors(_file(path), {**arrays, "axes": axes, "provenance": self.provenance}, FORMAT_VERSION)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Result:
+        """Open what `save`, or a sweep's `out=`, wrote. No model is needed."""
+        held = read_tensors(_file(path), FORMAT_VERSION)
+        if not {"values", "axes", "provenance"} <= held.keys():
+            raise InputError(f"{path} is not a saved result. Give the file that Result.save wrote.")
+        return cls.from_arrays(
+            held["values"], dict(held["axes"]), held.get("base"), held.get("donor"), held["provenance"]
+        )
+
+    def __repr__(self) -> str:
+        table = self.table().dropna(subset="effect")
+        largest = table.loc[table["effect"].abs().nlargest(8).index].round(3).to_string(index=False)
+        return f"Result {dict(self.values.sizes)}, {self.units}; the largest:\n{largest}"
+
+    def _repr_html_(self) -> str:
+        return views.frame(views.draw(self))
+
+
+def check_contrast(base: Float[np.ndarray, "example"], donor: Float[np.ndarray, "example"]) -> None:
+    """Refuse a gap that can't be divided by, and warn of one that may be chance."""
+    gap = Bootstrap(len(base)).mean(donor - base)
+    scores = f"The base scores {nanmean(base):.6g} and the donor {nanmean(donor):.6g} on average"
+    if not abs(gap.value) >= SMALLEST_GAP:
+        raise InputError(f"{scores}, so an effect between them is undefined. Check the answers and the metric.")
+    if gap.low <= 0 <= gap.high:
+        warn(f"{scores}. The gap, {gap:.3g}, is a weak contrast: effects are divided by it and may be mostly noise.")
+    if len(base) < FEW_EXAMPLES:
+        warn(f"Intervals from {len(base)} pair(s) are unreliable. Use at least {FEW_EXAMPLES}.")
+
+
+def _labels(labels: Sequence[Any]) -> list[Any]:
+    simple = [x.item() if isinstance(x, np.generic) else x for x in labels]
+    return simple if all(isinstance(x, int | float) for x in simple) else [str(x) for x in simple]
+
+
+def _file(path: str | PathLike[str]) -> Path:
+    file = Path(path).expanduser()
+    return file / FILE_NAME if file.is_dir() or not (file.suffix or file.exists()) else file

@@ -1,0 +1,28 @@
+"""How work is carried out. None of it changes a run's values or its identity."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mechplan.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """`executor="plain"` runs every variant in full. `memory_gb` bounds activations, apart from the
+    weights; the default comes from the free memory. `workers` starts Ray on this machine, and `ray`
+    joins the cluster at an address.
+    """
+
+    executor: Literal["fast", "plain"] = "fast"
+    memory_gb: float | None = None
+    progress: bool = True
+    workers: int = 0
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.executor not in ("fast", "plain"):
+            raise InputError(f'executor is "fast" or "plain": found {self.executor!r}.')
+        if self.memory_gb is not None and not 0 < self.memory_gb < float("inf"):
+            raise InputError(f"The memory budget is a number of gigabytes above 0: found {self.memory_gb}.")
+        if self.workers < 0:
+            raise InputError(f"workers is 0 or more: found {self.workers}.")

@@ -1,0 +1,126 @@
+"""Text as one model's tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.positions import Span
+
+Tokens = tuple[int, ...]
+Offsets = tuple[tuple[int, int], ...]
+
+
+def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two sequences share at their start."""
+    shortest = min(len(first), len(second))
+    if first[:shortest] == second[:shortest]:
+        return shortest
+    return next((i for i in range(shortest) if first[i] != second[i]), shortest)
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A model's tokenizer, and whether text gets its first token."""
+
+    tokenizer: Any
+    prepend_bos: bool
+
+    def encode(self, text: str, where: str = "The prompt") -> tuple[Tokens, Offsets]:
+        """The tokens, and the characters that each covers."""
+        tokens, offsets = self.bare(text, where)
+        first = self.tokenizer.bos_token_id
+        if self.prepend_bos and first is not None and tokens[:1] != (first,):
+            return (first, *tokens), ((0, 0), *offsets)
+        return tokens, offsets
+
+    def bare(self, text: str, where: str) -> tuple[Tokens, Offsets]:
+        if self.tokenizer is None:
+            raise InputError(f"{where} is text, and this model has no tokenizer. Give lists of token ids.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"{where} holds half of a character at {error.start}. Save it as UTF-8.") from None
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return tuple(found["input_ids"]), tuple(found["offset_mapping"])
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return "".join(f" {token}" for token in tokens)
+        return str(self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def decode_after(self, context: Sequence[int], tokens: Sequence[int]) -> str:
+        """Tokens as they read after others. Alone, some tokenizers drop the leading space."""
+        before, whole = self.decode(context[-4:]), self.decode([*context[-4:], *tokens])
+        return whole[len(before) :] if whole.startswith(before) else self.decode(tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One prompt, tokenised: `spans` holds token indices, and `offsets` each token's characters."""
+
+    id: str
+    where: str
+    tokens: Tokens
+    spans: Mapping[str, Sequence[int]]
+    columns: Mapping[str, Any]
+    encoder: Encoder
+    text: str | None = None
+    offsets: Offsets = ()
+    _known: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def words(self) -> list[str]:
+        """Each token as text."""
+        return [self.encoder.decode_after(self.tokens[i - 1 : i], [t]) for i, t in enumerate(self.tokens)]
+
+    def positions(self, span: Span) -> tuple[int, ...]:
+        if span not in self._known:
+            self._known[span] = span.resolve(len(self.tokens), self.spans, self.where)
+        return self._known[span]
+
+    def column(self, name: str) -> Any:
+        if name not in self.columns:
+            raise InputError(f'{self.where}: there is no column "{name}". Its columns are {sorted(self.columns)}.')
+        return self.columns[name]
+
+    def answers(self, name: str) -> list[Tokens]:
+        """The tokens of a column's answers: text, a token id, or a list of either."""
+        if name not in self._known:
+            entry = self.column(name)
+            entries = [entry] if isinstance(entry, str | Integral) else entry
+            if not isinstance(entries, Sequence) or not entries:
+                raise InputError(f'{self.where}: "{name}" holds {brief(entry)}. Give an answer, or a list of them.')
+            self._known[name] = [self._answer(answer, name) for answer in entries]
+        return self._known[name]
+
+    def _answer(self, answer: Any, name: str) -> Tokens:
+        if isinstance(answer, Integral):
+            return (int(answer),)
+        if not answer or not isinstance(answer, Sequence):
+            raise InputError(f'{self.where}: "{name}" holds {brief(answer)}. Give the text that should come next.')
+        if not isinstance(answer, str):
+            return tuple(int(token) for token in answer)
+        if self.text is None:
+            return self.encoder.bare(answer, self.where)[0]
+        together, _ = self.encoder.encode(self.text + answer, self.where)
+        apart = len(together) > len(self.tokens) and together[: len(self.tokens)] == self.tokens
+        if not apart or (_is_letter(self.text[-1:]) and _is_letter(answer[:1])):
+            warn(
+                f"{self.where}: the answer {brief(answer)} would fuse with the prompt's last word "
+                f"({self.text[-12:]!r}). It is scored as typed. A space belongs at the start of the answer."
+            )
+        return together[len(self.tokens) :] if apart else self.encoder.bare(answer, self.where)[0]
+
+
+def _is_letter(character: str) -> bool:
+    # Scripts from U+0E00 on are mostly written without spaces between words.
+    return character.isalpha() and character < "\u0e00"
+
+
+def covering(offsets: Offsets, start: int, stop: int) -> tuple[int, ...]:
+    """The tokens that overlap these characters."""
+    return tuple(i for i, (begin, end) in enumerate(offsets) if begin < stop and end > start)

@@ -1,0 +1,1 @@
+"""Runs, the two executors, and one adapter for each TransformerLens model class."""

@@ -1,0 +1,176 @@
+"""What the engine needs from a model. A subclass for each TransformerLens class supplies the rest."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from mechplan.core.errors import InputError, brief
+from mechplan.core.fingerprint import weights_digest
+from mechplan.core.tokens import Encoder
+from mechplan.engine.past import Past
+
+Hook = tuple[str, Callable[..., Any]]
+
+
+class Adapter(ABC):
+    """Holds all that touches TransformerLens's or Hugging Face's internals."""
+
+    def __init__(self, model: Any):
+        self.model, self.cfg = model, model.cfg
+        self.blocks = list(model.blocks)
+        self.layers, self.heads, self.context = len(self.blocks), int(self.cfg.n_heads), int(self.cfg.n_ctx)
+        self.kv_heads = int(getattr(self.cfg, "n_key_value_heads", None) or self.heads)
+        self.encoder = Encoder(model.tokenizer, bool(self.cfg.default_prepend_bos))
+
+    @abstractmethod
+    def forward_with(
+        self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row column"], past: Past, active: Sequence[int]
+    ) -> None:
+        """Run new tokens after a past. `active` counts the rows that run in each layer."""
+
+    @abstractmethod
+    def unembedding(self) -> tuple[Float[Tensor, "vocab width"], Float[Tensor, "vocab"] | None]: ...
+
+    def output_projection(self, layer: int) -> nn.Module | None:
+        """The module that turns a layer's heads into its attention output, where there is one."""
+        return None
+
+    @property
+    def recurrent_layers(self) -> frozenset[int]:
+        """Layers whose state can be continued but not cut back."""
+        return frozenset()
+
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether early positions change with the length of the text, as under dynamic rotary scaling."""
+        return False
+
+    @property
+    def revision(self) -> str | None:
+        return None
+
+    @cached_property
+    def points(self) -> dict[str, Any]:
+        """Hook points by name, aliases included."""
+        return dict(self.model.hook_dict)
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        return list(self.model.modules())
+
+    @property
+    def device(self) -> torch.device:
+        """Where tokens go in."""
+        weight = next(self.model.embed.parameters())
+        return torch.device("cpu") if weight.is_meta else weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.embed.parameters()).dtype
+
+    @property
+    def vocab(self) -> int:
+        return int(self.cfg.d_vocab)
+
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens that end generated text."""
+        end = getattr(self.model.tokenizer, "eos_token_id", None)
+        return frozenset([] if end is None else [end])
+
+    def identity(self) -> list[Any]:
+        return [self.layers, str(self.dtype), weights_digest(self.model)]
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "model": getattr(self.cfg, "mechplan_name", None) or self.cfg.model_name,
+            "revision": self.revision,
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "device": str(self.device),
+        }
+
+    def logits(self, tokens: Int[Tensor, "row pos"]) -> Float[Tensor, "row pos vocab"]:
+        """A whole, ordinary forward pass. Every token is real, whatever its id."""
+        tokens = tokens.to(self.device)
+        return self.model(tokens, attention_mask=torch.ones_like(tokens))
+
+    def unembed(self, state: Float[Tensor, "row width"], tokens: Sequence[int] | None) -> Float[Tensor, "row token"]:
+        """Logits in float32 from the state after the final norm, for some tokens or for all."""
+        weight, bias = self.unembedding()
+        if tokens is not None:
+            chosen = list(tokens)
+            weight, bias = weight[chosen].float(), None if bias is None else bias[chosen].float()
+        logits = nn.functional.linear(state.to(weight), weight, bias).float()
+        cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
+        return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
+        """The hooks as this model class needs them."""
+        return list(hooks)
+
+    @contextmanager
+    def hooked(self, hooks: Iterable[Hook]) -> Iterator[None]:
+        """Attach hooks, then remove those alone."""
+        with ExitStack() as stack:
+            for name, fn in self.as_tl_hooks(list(hooks)):
+                point = self.points[name]
+                point.add_hook(fn)
+                stack.callback(_detach, point, point.fwd_hooks[-1])
+            yield
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No dropout and no gradients; each module's mode comes back afterwards."""
+        training = [module for module in self.modules if module.training]
+        try:
+            for module in training:
+                vars(module)["training"] = False
+            with torch.no_grad():
+                yield
+        finally:
+            for module in training:
+                vars(module)["training"] = True
+
+    def has_user_hooks(self) -> bool:
+        return any(point.fwd_hooks for point in self.points.values())
+
+
+def _detach(point: Any, handle: Any) -> None:
+    handle.hook.remove()
+    point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
+
+
+@contextmanager
+def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """For a while, call `wrapper(forward, ...)` in place of a module's forward."""
+    # Set in vars(), because a bridge passes attributes on to the module inside it.
+    own = vars(module).get("forward")
+    vars(module)["forward"] = partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own
+
+
+def adapt(model: Any) -> Adapter:
+    from mechplan.engine.bridge import BridgeAdapter
+    from mechplan.engine.hooked import HookedAdapter
+
+    classes = {cls.__name__ for cls in type(model).__mro__}
+    if "TransformerBridge" in classes:
+        return BridgeAdapter(model)
+    if "HookedTransformer" in classes:
+        return HookedAdapter(model)
+    raise InputError(
+        f"The model must be a TransformerBridge or a HookedTransformer: found {brief(model)}. "
+        "mechplan.load(name) returns one."
+    )

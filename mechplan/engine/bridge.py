@@ -1,0 +1,118 @@
+"""The adapter for `TransformerBridge`, which runs a Hugging Face model."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
+
+from mechplan.engine.adapter import Adapter, Hook
+from mechplan.engine.past import Past
+
+
+class BridgeAdapter(Adapter):
+    @cached_property
+    def _config(self) -> Any:
+        return self.model.original_model.config.get_text_config()
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        found = [*self.model.modules(), *self.model.original_model.modules()]
+        return list({id(module): module for module in found}.values())
+
+    @cached_property
+    def recurrent_layers(self) -> frozenset[int]:
+        kinds = getattr(self._config, "layer_types", None) or ()
+        return frozenset(layer for layer, kind in enumerate(kinds) if kind == "linear_attention")
+
+    @property
+    def depends_on_length(self) -> bool:
+        return "longrope" in str(getattr(self._config, "rope_parameters", ""))
+
+    @property
+    def revision(self) -> str | None:
+        loaded = getattr(self.cfg, "mechplan_revision", None)
+        return loaded or getattr(self.model.original_model.config, "_commit_hash", None)
+
+    def end_tokens(self) -> frozenset[int]:
+        # A chat model ends its turn with a token that only its generation settings name.
+        named = getattr(getattr(self.model.original_model, "generation_config", None), "eos_token_id", None)
+        return super().end_tokens() | set([named] if isinstance(named, int) else named or ())
+
+    def unembedding(self) -> tuple[Float[Tensor, "vocab width"], Float[Tensor, "vocab"] | None]:
+        linear = self.model.unembed.original_component
+        return linear.weight, linear.bias
+
+    def output_projection(self, layer: int) -> nn.Module | None:
+        point = f"blocks.{layer}.attn.o.hook_in"
+        return self.blocks[layer].attn.o.original_component if point in self.points else None
+
+    def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
+        carries: list[Hook] = []
+        named = []
+        for name, fn in hooks:
+            if name.endswith(".hook_resid_mid"):
+                fn, carry = _on_the_residual(fn)
+                carries.append((name.replace("resid_mid", "resid_post"), carry))
+            named.append((name, fn))
+        return carries + named
+
+    def forward_with(
+        self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row column"], past: Past, active: Sequence[int]
+    ) -> None:
+        layers = [
+            _recurrent(past.recurrent_before(layer, rows)) if layer in self.recurrent_layers else _Layer(past, layer)
+            for layer, rows in enumerate(active)
+        ]
+        positions = (mask.long().cumsum(1) - 1).clamp(min=0)[:, past.width :]
+        cache = Cache(layers=layers)
+        try:
+            self.model(
+                tokens, attention_mask=mask.long(), position_ids=positions, past_key_values=cache, use_cache=True
+            )
+        finally:  # a pass ends by raising, once nothing more is read
+            for layer in self.recurrent_layers if past.keep else ():
+                if layers[layer].has_previous_state[0]:
+                    past.recurrent[layer] = [layers[layer].conv_states[0], layers[layer].recurrent_states[0]]
+
+
+class _Layer(DynamicLayer):
+    """One layer of a `Past`, as a Hugging Face cache layer that keeps every position."""
+
+    def __init__(self, past: Past, layer: int):
+        super().__init__()
+        self.past, self.layer = past, layer
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        return tuple(self.past.extend(self.layer, keys, values))
+
+    def get_seq_length(self) -> int:
+        return self.past.width
+
+
+def _recurrent(states: list[Tensor] | None) -> Any:
+    layer = LinearAttentionLayer()
+    if states is not None:
+        layer.update_conv_state(states[0])
+        layer.update_recurrent_state(states[1])
+    return layer
+
+
+def _on_the_residual(fn: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The bridge's `hook_resid_mid` is only the MLP's input. Carry a change there to the block's output too."""
+    changes: list[Tensor] = []
+
+    def edit(state: Tensor, hook: Any) -> Tensor | None:
+        copy = state.clone()
+        new = fn(copy, hook=hook)
+        new = copy if new is None else new
+        changes[:] = [] if torch.equal(new, state) else [new - state]
+        return new
+
+    def carry(state: Tensor, hook: Any) -> Tensor | None:
+        return state + changes.pop().to(state.device) if changes else None
+
+    return edit, carry

@@ -1,0 +1,59 @@
+"""The adapter for `HookedTransformer` (TransformerLens 3)."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from mechplan.engine.adapter import Adapter, Hook
+from mechplan.engine.past import Past
+
+
+class HookedAdapter(Adapter):
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        names = {f"blocks.{i}.mlp.hook_in": f"blocks.{i}.ln2.hook_normalized" for i in range(self.layers)}
+        return {alias: name for alias, name in names.items() if name in self.model.hook_dict}
+
+    @cached_property
+    def points(self) -> dict[str, Any]:
+        own = self.model.hook_dict
+        return {**own, **{alias: own[name] for alias, name in self._aliases.items()}}
+
+    def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
+        return [(self._aliases.get(name, name), fn) for name, fn in hooks]
+
+    def unembedding(self) -> tuple[Float[Tensor, "vocab width"], Float[Tensor, "vocab"] | None]:
+        return self.model.unembed.W_U.T, self.model.unembed.b_U
+
+    def forward_with(
+        self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row column"], past: Past, active: Sequence[int]
+    ) -> None:
+        shape = (len(tokens), past.width, self.kv_heads, self.cfg.d_head)
+        cache = _Cache(past, mask.long(), shape)
+        self.model(tokens, attention_mask=mask[:, past.width :].long(), past_kv_cache=cache)
+
+
+class _Cache:
+    """A `Past` in the shape of TransformerLens's key/value cache."""
+
+    def __init__(self, past: Past, mask: Int[Tensor, "row column"], shape: tuple[int, ...]):
+        self.past, self.mask, self.shape = past, mask, shape
+
+    def append_attention_mask(self, _: Tensor) -> Int[Tensor, "row column"]:
+        return self.mask
+
+    def __getitem__(self, layer: int) -> "_Entry":
+        return _Entry(self.past, layer, self.shape)
+
+
+class _Entry:
+    def __init__(self, past: Past, layer: int, shape: tuple[int, ...]):
+        self.past, self.layer = past, layer
+        self.past_keys = torch.empty(shape, device="meta")  # only its shape is read
+
+    def append(self, keys: Float[Tensor, "row pos head width"], values: Tensor) -> list[Tensor]:
+        return [x.transpose(1, 2) for x in self.past.extend(self.layer, keys.transpose(1, 2), values.transpose(1, 2))]

@@ -1,0 +1,198 @@
+"""A model, prompts and edits. A run is immutable, and computes nothing until it is asked."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from mechplan.core.edits import Edit
+from mechplan.core.errors import InputError, brief
+from mechplan.core.folder import Out
+from mechplan.core.metrics import Metric, Readable, Sample, Sampling
+from mechplan.core.positions import Position, as_span
+from mechplan.core.prompts import Prompts, one_each
+from mechplan.core.result import Result
+from mechplan.core.runtime import Runtime
+from mechplan.core.sites import Site, Source, logits
+from mechplan.core.tokens import Example, common_prefix
+from mechplan.engine import export, sweep
+from mechplan.engine.adapter import Hook
+from mechplan.engine.binding import Placed
+from mechplan.engine.execute import Request, execute, validate
+from mechplan.engine.session import Session
+
+
+class Run:
+    """A TransformerLens model on some prompts, under some edits. The model is never left changed."""
+
+    def __init__(self, model: Any, prompts: Prompts | Iterable[Any], *, runtime: Runtime | None = None):
+        self.session = Session(model, runtime or Runtime())
+        self._start(prompts)
+
+    def _start(self, prompts: Prompts | Iterable[Any]) -> None:
+        prompts = prompts if isinstance(prompts, Prompts) else Prompts(prompts)
+        self.placed: tuple[Placed, ...] = ()
+        self.hooks: tuple[Hook, ...] = ()
+        self._set_examples(prompts.encode(self.session.adapter.encoder))
+
+    def _set_examples(self, examples: Iterable[Example]) -> None:
+        self.examples = tuple(examples)
+        for example in self.examples:
+            self.session.check_length(example)
+            self.session.check_tokens(example.tokens, example.where)
+
+    @property
+    def model(self) -> Any:
+        return self.session.adapter.model
+
+    @property
+    def tokens(self) -> Int[Tensor, "example pos"]:
+        """The tokens that are used, padded on the right with 0. `examples[i].words` has them as text."""
+        rows = [torch.tensor(example.tokens) for example in self.examples]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.session.adapter.device)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __repr__(self) -> str:
+        return f"Run({len(self)} examples, {len(self.placed) + len(self.hooks)} edits)"
+
+    def _identity(self) -> list[Any]:
+        return [self.examples, self.placed, self.hooks]
+
+    def on(self, prompts: Prompts | Iterable[Any]) -> Run:
+        """An unedited run of the same model and runtime on other prompts."""
+        run = copy.copy(self)
+        run._start(prompts)
+        return run
+
+    def edit(self, *edits: Edit | Hook | Iterable[Edit | Hook]) -> Run:
+        """This run with more edits, applied in order. A TransformerLens `(name, function)` hook is one too."""
+        run = copy.copy(self)
+        for edit in _flatten(edits):
+            if isinstance(edit, Edit):
+                run.placed += (Placed(edit, self.examples),)
+            else:
+                run.hooks += export.named_hooks(self.session, *edit)
+        return run
+
+    def branch(self, at: Position, text: str | Sequence[str] = "") -> Run:
+        """Cut each prompt after a position and go on with other text. Edits stay on the tokens that remain."""
+        texts = [text] * len(self) if isinstance(text, str) else one_each("text", text, len(self))
+        run = copy.copy(self)
+        run._set_examples(_branched(example, at, more) for example, more in zip(self.examples, texts, strict=True))
+        return run
+
+    def at(self, site: Site) -> Source:
+        """A site in this run, for an edit at another site, or a metric, to read."""
+        return Source(self, site)
+
+    def stream(self, *reads: Readable) -> Iterator[list[Any]]:
+        """For each example in turn, what a metric with these reads would be given. Memory stays flat."""
+        for example, reply in zip(self.examples, execute(self.session, self._requests(reads)), strict=True):
+            if reply.values is None:
+                raise InputError(f"{example.where} lacks a span marked if_present, which only a sweep can leave out.")
+            yield sweep.as_float32(reply.values)
+
+    def _requests(self, reads: Sequence[Readable]) -> list[Request]:
+        if wrong := [read for read in reads if not isinstance(read, Readable)]:
+            raise InputError(f"A run can read sites, answers, columns and samples: found {brief(wrong[0])}.")
+        return [Request(self, index, reads) for index in range(len(self))]
+
+    def read(self, site: Readable) -> list[Any]:
+        """Each example's slice at a site. They may differ in length."""
+        return [value.clone() if isinstance(value, Tensor) else value for (value,) in self.stream(site)]
+
+    def __getitem__(self, site: Readable) -> Float[Tensor, "example pos ..."]:
+        """The slices at a site, stacked, in float32."""
+        slices = self.read(site)
+        if len(shapes := {tuple(one.shape) for one in slices}) > 1:
+            raise InputError(
+                f"The examples' slices differ in shape ({brief(sorted(shapes))}), so they can't be stacked. "
+                "Use run.read(site) for a list, or name positions that all of them have."
+            )
+        return torch.stack(slices)
+
+    def mean(self, site: Site) -> Float[Tensor, "..."]:
+        """The mean at a site over all examples and its positions. Patch it in for mean ablation."""
+        total, count = torch.zeros(()), 0
+        for (value,) in self.stream(site):
+            total, count = total + value.sum(0), count + len(value)
+        return total / count
+
+    def shuffled(self, seed: int = 0) -> Run:
+        """This run's prompts in another order, none in its own place. Patch from it for resample ablation."""
+        if len(self) < 2 or self.placed or self.hooks:
+            raise InputError(f"Shuffling takes an unedited run of two or more examples: found {self}.")
+        cycle = np.random.default_rng(seed).permutation(len(self))
+        run = copy.copy(self)
+        run.examples = tuple(self.examples[i] for i in np.roll(cycle, 1)[cycle.argsort()])
+        return run
+
+    def generate(self, sampling: Sampling | None = None) -> list[list[Sample]]:
+        """Each example's samples, as text, under this run's edits. The default is 20 greedy tokens."""
+        return self.read(sampling or Sampling())
+
+    def measure(self, metric: Metric, *, out: Out = None, seed: int = 0) -> Result:
+        """A metric for each example."""
+        return sweep.measure(self, metric, out, seed)
+
+    def sweep(
+        self,
+        variant: Callable[..., Any],
+        over: Mapping[str, Iterable[Any]],
+        metric: Metric,
+        *,
+        donor: Run | None = None,
+        title: str = "",
+        out: Out = None,
+        seed: int = 0,
+    ) -> Result:
+        """A metric for each cell of a grid, beside this run's and the donor's.
+
+        `variant` is called with one value from each axis of `over`, in order. It returns edits for
+        this run, a whole run, or None for a cell that is not measured. `out` saves, and resumes.
+        """
+        return sweep.sweep(self, variant, over, metric, donor, title, out, seed)
+
+    def check(self, *reads: Readable) -> None:
+        """Raise now whatever these reads, or this run's edits, would raise later."""
+        validate(self.session, self._requests(reads or (logits(),)))
+
+    def fwd_hooks(self) -> list[Hook]:
+        """The edits as plain hooks, for `model.run_with_hooks(run.tokens, fwd_hooks=...)`."""
+        return export.fwd_hooks(self)
+
+
+def _flatten(edits: Iterable[Any]) -> Iterator[Any]:
+    for edit in edits:
+        raw = isinstance(edit, tuple) and len(edit) == 2 and callable(edit[1])
+        if isinstance(edit, Edit) or raw:
+            yield edit
+        elif isinstance(edit, Iterable) and not isinstance(edit, str | Tensor):
+            yield from _flatten(edit)
+        else:
+            raise InputError(
+                f"Found {brief(edit)}. An edit is an Edit, as from patch(), or a (hook name, function) pair."
+            )
+
+
+def _branched(example: Example, at: Position, more: str) -> Example:
+    last = example.positions(as_span(at))[-1]
+    if example.text is None:
+        text, offsets = None, example.offsets[:0]
+        tokens = example.tokens[: last + 1] + (example.encoder.bare(more, example.where)[0] if more else ())
+    else:
+        text = example.text[: example.offsets[last][1]] + more
+        tokens, offsets = example.encoder.encode(text, example.where)
+    kept = common_prefix(example.tokens, tokens)
+    spans = {name: left for name, held in example.spans.items() if (left := tuple(p for p in held if p < kept))}
+    spans["target"] = (len(tokens) - 1,)
+    return replace(example, tokens=tokens, spans=spans, text=text, offsets=offsets, _known={})

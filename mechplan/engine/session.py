@@ -1,0 +1,84 @@
+"""A model made ready to run: its adapter, its survey and its budget."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from mechplan.core.errors import InputError
+from mechplan.core.runtime import Runtime
+from mechplan.core.sites import Site
+from mechplan.core.tokens import Example
+from mechplan.engine.adapter import Adapter, adapt
+from mechplan.engine.budget import Budget, state_bytes
+from mechplan.engine.jobs import Job
+from mechplan.engine.survey import Point, Survey
+
+_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_hook_mlp_in", "use_attn_in", "ungroup_grouped_query_attention")
+_SURVEYS: WeakKeyDictionary[Any, tuple[Any, Survey]] = WeakKeyDictionary()
+
+
+class Overflow(Exception):
+    """A job gave a value that is not finite."""
+
+    def __init__(self, job: Job):
+        self.job = job
+
+
+class Session:
+    """Shared by a run and all that derive from it. `executors` records which have run."""
+
+    def __init__(self, model: Any, runtime: Runtime):
+        self.adapter, self.runtime = adapt(model), runtime
+        self.state_bytes = state_bytes(self.adapter)
+        self.executors: set[str] = set()
+
+    @cached_property
+    def survey(self) -> Survey:
+        signature = _signature(self.adapter)
+        if _SURVEYS.get(self.adapter.model, (None,))[0] != signature:
+            _SURVEYS[self.adapter.model] = signature, Survey(self.adapter)
+        return _SURVEYS[self.adapter.model][1]
+
+    def refresh(self) -> None:
+        """Notice a flag or a dtype that was changed since the last call."""
+        vars(self).pop("survey", None)
+
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget.of(self.adapter, self.runtime.memory_gb)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        return self.adapter.end_tokens()
+
+    def point(self, site: Site) -> Point:
+        return self.survey.point(site)
+
+    def check_length(self, example: Example, extra: int = 0) -> None:
+        if len(example.tokens) + extra > self.adapter.context:
+            more = f", with {extra} more to score or generate" if extra else ""
+            raise InputError(
+                f"{example.where} has {len(example.tokens)} tokens{more}, and the model's context holds "
+                f"{self.adapter.context}. Shorten it, or use a model with a longer context."
+            )
+
+    def check_tokens(self, tokens: Sequence[int], where: str) -> None:
+        if not 0 <= min(tokens) <= max(tokens) < self.adapter.vocab:
+            found = min(tokens) if min(tokens) < 0 else max(tokens)
+            raise InputError(
+                f"{where}: found the token id {found}. This model's run from 0 to {self.adapter.vocab - 1}."
+            )
+
+
+def _signature(adapter: Adapter) -> tuple[Any, ...]:
+    flags = [getattr(adapter.cfg, flag, None) for flag in _FLAGS]
+    return (
+        *flags,
+        adapter.dtype,
+        adapter.device,
+        len(adapter.points),
+        getattr(adapter.model, "compatibility_mode", None),
+    )

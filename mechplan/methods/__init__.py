@@ -1,0 +1,1 @@
+"""Analyses built from runs and edits."""

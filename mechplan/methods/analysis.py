@@ -1,0 +1,97 @@
+"""What every analysis shares: its folder, the record of how it ran, and its report."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from mechplan import views
+from mechplan.core.folder import Folder, Out, Piece, open_folder
+from mechplan.core.report import Report
+from mechplan.core.result import Result
+from mechplan.core.runtime import Runtime
+from mechplan.engine.load import ORGANISM
+from mechplan.engine.pieces import complete
+from mechplan.engine.session import Session
+from mechplan.engine.sweep import versions
+
+ORGANISM_NOTE = (
+    "This model is an organism, trained with a planted mechanism: the result checks the method "
+    "and says nothing of real models."
+)
+
+
+@dataclass(frozen=True)
+class Analysis:
+    """An analysis in progress. Pass `folder` as `out=` to its sweeps, and they save and resume with it."""
+
+    command: str
+    session: Session
+    settings: Mapping[str, Any]
+    folder: Folder
+    owns_folder: bool
+
+    @property
+    def model_name(self) -> str:
+        return str(self.session.adapter.describe()["model"])
+
+    def pieces(self, tasks: Mapping[str, Callable[[], Piece]], label: str) -> list[Piece]:
+        """Other long work, saved a piece at a time. Each name must be unique within the analysis."""
+        return complete(self.session, tasks, self.folder, label)
+
+    def report(
+        self,
+        title: str,
+        finding: str,
+        summary: Mapping[str, Any],
+        parts: Iterable[Any],
+        results: Mapping[str, Result] | None = None,
+    ) -> Report:
+        """The finished report, saved if there is a folder."""
+        facts = {"command": self.command, **self.session.adapter.describe(), "versions": versions()}
+        ran = {name for result in (results or {}).values() for name in result.provenance.get("executor", "").split("+")}
+        facts["executor"] = "+".join(sorted((ran | self.session.executors) - {""})) or None
+        if self.model_name.startswith(ORGANISM):
+            finding = f"{finding} {ORGANISM_NOTE}"
+        rows = [*facts.items(), *self.settings.items()]
+        record = views.table(
+            ["Setting", "Value"], [(name, str(value)) for name, value in rows], fold="How this was run"
+        )
+        whole = {**summary, **facts, "settings": self.settings}
+        report = Report(title, [*parts, record], finding=finding, summary=whole, results=results)
+        if self.folder.path is not None and self.owns_folder:
+            report.save(self.folder.path)
+        return report
+
+
+@contextmanager
+def analysis(
+    command: str, model: Any, inputs: Any, settings: Mapping[str, Any], out: Out, runtime: Runtime | None = None
+) -> Iterator[Analysis]:
+    """Open an analysis. The model's weights, the inputs and the settings are its identity."""
+    session = Session(model, runtime or Runtime())
+    owns = out is not None and not isinstance(out, Folder)
+    identity = {"command": command, "model": session.adapter.identity(), "inputs": inputs, **settings} if owns else {}
+    with open_folder(out, identity) as folder:
+        yield Analysis(command, session, settings, folder, owns)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A model's sizes. `attention_layers` leaves out layers that have no heads."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    width: int
+    context: int
+    attention_layers: Sequence[int]
+
+    @classmethod
+    def of(cls, model: Any) -> Shape:
+        session = Session(model, Runtime())
+        adapter = session.adapter
+        sizes = adapter.layers, adapter.heads, adapter.kv_heads, int(adapter.cfg.d_model), adapter.context
+        return cls(*sizes, session.survey.attention_layers)

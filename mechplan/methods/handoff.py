@@ -1,0 +1,243 @@
+"""Where information moves from a source to a target, and through which heads.
+
+1. Check that the model can do the task.
+2. Patch the residual at the source and at the target, layer by layer, and find where they cross.
+3. Choose heads below that layer on half of the pairs.
+4. Test them on the other half, beside random heads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from mechplan.core.edits import patch
+from mechplan.core.errors import warn
+from mechplan.core.folder import Folder, Out
+from mechplan.core.metrics import Metric, logit_diff
+from mechplan.core.pairs import Pairs
+from mechplan.core.report import Report
+from mechplan.core.result import Result, check_contrast
+from mechplan.core.runtime import Runtime
+from mechplan.core.sites import resid
+from mechplan.core.stats import Bootstrap, Estimate, split
+from mechplan.engine.run import Run
+from mechplan.methods import handoff_report
+from mechplan.methods.analysis import analysis
+from mechplan.methods.handoff_heads import (
+    Interventions,
+    attention_between,
+    checked_heads,
+    random_heads,
+    ranked,
+    smallest_enough,
+)
+from mechplan.methods.patching import Align, Head, chosen_layers, paired_runs
+
+SPANS = ("source", "target")
+
+
+def find_handoff(
+    model: Any,
+    pairs: Pairs,
+    *,
+    heads: Iterable[Sequence[int]] | None = None,
+    head_layers: Iterable[int] | None = None,
+    metric: Metric | None = None,
+    align: Align = None,
+    force: bool = False,
+    out: Out = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+) -> Report:
+    """Find the layer from which the target holds what the source held, and the heads that move it.
+
+    Given `heads`, nothing is chosen and all pairs are reported. `head_layers` sets where heads are
+    looked for. `force` goes on past the verdict "cannot do task".
+    """
+    search = HandoffSearch.of(model, pairs, metric, align, seed, runtime)
+    given = None if heads is None else checked_heads(search.base, heads)
+    layers = None if head_layers is None else chosen_layers(search.base, head_layers)
+    settings = {"heads": given, "head_layers": layers, "metric": search.metric.name, "align": align, "seed": seed}
+    settings["prepend_bos"] = search.base.examples[0].encoder.prepend_bos
+    with analysis("handoff", model, [search.base, search.donor, search.metric], settings, out, runtime) as work:
+        found = replace(search, folder=work.folder).run(given, layers, force)
+        summary = {**handoff_report.summary(found), "forced": force}
+        title = f"Handoff in {work.model_name}"
+        return work.report(title, handoff_report.finding(found), summary, handoff_report.parts(found), found.results)
+
+
+@dataclass
+class Handoff:
+    """What a search has found. `figures` holds the heads' tests, on the pairs in `reported`."""
+
+    search: HandoffSearch
+    gap: Estimate
+    accuracy: Estimate
+    verdict: str = "cannot do task"
+    layer: int | None = None
+    heads: list[Head] = field(default_factory=list)
+    ranking: str | None = None
+    ranked: list[Head] = field(default_factory=list)
+    reported: Int[np.ndarray, "pair"] = field(default_factory=lambda: np.zeros(0, dtype=int))
+    best_layer: int = 0  # where patching the target does most
+    figures: dict[str, dict[str, Estimate]] = field(default_factory=dict)
+    curves: dict[str, Estimate] = field(default_factory=dict)
+    results: dict[str, Result] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class HandoffSearch:
+    pairs: Pairs
+    base: Run
+    donor: Run
+    metric: Metric
+    align: Align
+    seed: int
+    folder: Folder = Folder()
+
+    @classmethod
+    def of(
+        cls, model: Any, pairs: Pairs, metric: Metric | None, align: Align, seed: int, runtime: Runtime | None
+    ) -> HandoffSearch:
+        base, donor = paired_runs(model, pairs, runtime)
+        metric = metric or logit_diff()
+        base.edit(patch(resid(0, name), donor, align=align) for name in SPANS).check(*metric.reads)
+        if both := [one.where for one in base.examples if set(one.spans["source"]) & set(one.spans["target"])]:
+            warn(f"{both[0]}: the source and the target share a token, so patching one patches the other.")
+        return cls(pairs, base, donor, metric, align, seed)
+
+    @property
+    def edits(self) -> Interventions:
+        return Interventions(self.base, self.donor, self.align)
+
+    def subset(self, which: Iterable[int]) -> HandoffSearch:
+        pairs = self.pairs[which]
+        return replace(self, pairs=pairs, base=self.base.on(pairs.base), donor=self.base.on(pairs.donor))
+
+    def sweep(
+        self, variant: Callable[..., Any], over: Mapping[str, Iterable[Any]], title: str, found: Handoff
+    ) -> Result:
+        result = self.base.sweep(variant, over, self.metric, title=title, out=self.folder, seed=self.seed)
+        return replace(result, donor=found.results["donor"].values.sel(example=result.values.example))
+
+    def run(self, heads: list[Head] | None, head_layers: list[int] | None, force: bool) -> Handoff:
+        found = self._try_task()
+        if not found.gap.low > 0 and not force:
+            return found
+        check_contrast(found.results["base"].values.values, found.results["donor"].values.values)
+        self._find_layer(found)
+        everyone = np.arange(len(self.pairs))
+        if heads is not None:
+            found.heads, found.ranked, found.reported = heads, heads, everyone
+            found.best_layer = _best_layer(found, everyone)
+        elif found.verdict == "handoff":
+            self._choose_heads(found, head_layers or range(found.layer or 0))
+        if found.heads:
+            self.subset(found.reported)._test_heads(found)
+        return found
+
+    def _try_task(self) -> Handoff:
+        runs = {"base": self.base, "donor": self.donor}
+        results = {name: run.measure(self.metric, out=self.folder, seed=self.seed) for name, run in runs.items()}
+        base, donor = (result.values.values for result in results.values())
+        own_answers = self.metric.name == logit_diff().name
+        right = ((base < 0) / 2 + (donor > 0) / 2) if own_answers else donor > base
+        bootstrap = Bootstrap(len(base), self.seed)
+        return Handoff(self, bootstrap.mean(donor - base), bootstrap.mean(right), results=results)
+
+    def _find_layer(self, found: Handoff) -> None:
+        found.results["residual"] = residual = self.sweep(
+            lambda name, layer: patch(resid(layer, name), self.donor, align=self.align),
+            {"position": SPANS, "layer": chosen_layers(self.base, None)},
+            "Patching the residual",
+            found,
+        )
+        source, target = residual.estimate.at(0), residual.estimate.at(1)
+        crossed = (target.value > source.value) & (target.low > 0) & (target.value >= source.value.max() / 2)
+        found.verdict, found.layer = ("handoff", int(crossed.argmax())) if crossed.any() else ("no handoff", None)
+
+    def _choose_heads(self, found: Handoff, among: Iterable[int]) -> None:
+        layers = [layer for layer in among if layer in self.base.session.survey.attention_layers]
+        # A pair and its mirror image are one observation, and stay on one side.
+        twins = [frozenset((a.tokens, b.tokens)) for a, b in zip(self.base.examples, self.donor.examples, strict=True)]
+        if not layers or len(set(twins)) < 2:
+            return
+        choosing, found.reported = split(twins, (1, 1), self.seed)
+        found.best_layer, half = _best_layer(found, choosing), self.subset(choosing)
+        rankings = half._rank(found, layers)
+        sizes = range(1, len(rankings["effect"]) + 1)
+        found.results["choice"] = choice = half.sweep(
+            lambda name, size: half.edits.simple(rankings[name][:size]),
+            {"ranking": list(rankings), "heads": sizes},
+            "Choosing heads",
+            found,
+        )
+        peak = _changes(found.results["residual"])[1, found.best_layer, choosing].mean()
+        which, size = smallest_enough(_changes(choice).mean(-1) / (peak or np.nan))
+        found.ranking = list(rankings)[which]
+        found.ranked = rankings[found.ranking]
+        found.heads = found.ranked[:size]
+
+    def _rank(self, found: Handoff, layers: list[int]) -> dict[str, list[Head]]:
+        axes = {"layer": layers, "head": range(self.base.session.adapter.heads)}
+        effects = self.sweep(lambda *one: self.edits.simple([one]), axes, "Patching each head at the target", found)
+        facts = {**effects.provenance, "metric": "attention", "title": "Attention from the target to the source"}
+        weights = attention_between(self.base, layers, "target", "source")
+        attention = Result.from_arrays(weights, {**axes, "example": effects.values.example.values}, provenance=facts)
+        found.results |= {"heads": effects, "attention": attention}
+        return {"effect": ranked(effects.effect.values, layers), "attention": ranked(attention.effect.values, layers)}
+
+    def _test_heads(self, found: Handoff) -> None:
+        edits, heads, draws = self.edits, found.heads, random_heads(self.base, found.heads, self.seed)
+        tests = {name: getattr(edits, name)(heads) for name in ("simple", "two_stage", "strict", "blocked")}
+        tests["source"] = edits.source()
+        sets, sizes = [found.ranked, *draws], range(1, len(found.ranked) + 1)
+        found.results |= {
+            "tests": self.sweep(tests.get, {"test": list(tests)}, "Testing the heads", found),
+            "recovery": self.sweep(
+                lambda draw, size: edits.simple(sets[draw][:size]) if size <= len(sets[draw]) else None,
+                {"draw": range(len(sets)), "heads": sizes},
+                "Ranked heads (draw 0) and random heads",
+                found,
+            ),
+            "blocked": self.sweep(
+                lambda draw: edits.blocked(draws[draw][: len(heads)]) if len(draws[draw]) >= len(heads) else None,
+                {"draw": range(len(draws))},
+                "Holding random heads",
+                found,
+            ),
+        }
+        _estimate(found, Bootstrap(len(self.pairs), self.seed))
+
+
+def _changes(result: Result) -> Float[np.ndarray, "*cell pair"]:
+    return result.values.values - np.asarray(result.base)
+
+
+def _best_layer(found: Handoff, pairs: Int[np.ndarray, "pair"]) -> int:
+    return int((_changes(found.results["residual"])[1][:, pairs].mean(-1) * np.sign(found.gap.value)).argmax())
+
+
+def _estimate(found: Handoff, bootstrap: Bootstrap) -> None:
+    results = found.results
+    tests = dict(zip(results["tests"].values.test.values, _changes(results["tests"]), strict=True))
+    recovery = _changes(results["recovery"])
+    curves = {"ranked heads": recovery[0], "random heads": recovery[1:].mean(0)}
+    moved = {name: tests[name] for name in ("simple", "two_stage", "strict")}
+    moved["random_heads"] = curves["random heads"][len(found.heads) - 1]
+    gap = (results["donor"].values - results["base"].values).values[found.reported]
+    peak = _changes(results["residual"])[1, found.best_layer, found.reported]
+    # A share of an effect that can't be told from zero would be noise.
+    peak = peak if bootstrap.ratio(peak, gap).low > 0 else peak * np.nan
+    held = {"heads": tests["blocked"], "random_heads": _changes(results["blocked"]).mean(0)}
+    found.curves = {name: bootstrap.ratio(curve, peak) for name, curve in curves.items()}
+    found.figures = {
+        "recovered": {name: bootstrap.ratio(change, peak) for name, change in moved.items()},
+        "effects": {name: bootstrap.ratio(change, gap) for name, change in moved.items()},
+        "necessity": {name: bootstrap.ratio(tests["source"] - left, tests["source"]) for name, left in held.items()},
+    }

@@ -1,0 +1,132 @@
+"""Activation patching, one layer and position, or one head, at a time."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+from mechplan.core.edits import Edit, patch
+from mechplan.core.errors import InputError, brief
+from mechplan.core.folder import Out
+from mechplan.core.metrics import Metric, logit_diff
+from mechplan.core.pairs import Pairs
+from mechplan.core.positions import Position, Span, as_span
+from mechplan.core.result import Result
+from mechplan.core.runtime import Runtime
+from mechplan.core.sites import Site, head, resid
+from mechplan.engine.run import Run
+
+Head = tuple[int, int]
+Align = Literal["last"] | None
+
+
+def patch_residual(
+    model: Any,
+    pairs: Pairs,
+    *,
+    positions: Sequence[Position] | str | None = None,
+    layers: Iterable[int] | None = None,
+    site: Callable[..., Site] = resid,
+    metric: Metric | None = None,
+    align: Align = None,
+    out: Out = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+) -> Result:
+    """The effect of the donor's residual at each (layer, position).
+
+    By default every position is swept; prompts of different lengths are aligned at their ends and
+    counted from -1. `site=attn_out` or `site=mlp_out` patches those instead.
+    """
+    base, donor = paired_runs(model, pairs, runtime)
+    if positions is None:
+        base.edit(patch(resid(0), donor)).check()
+        spans = _every_position(base)
+    else:
+        given = [positions] if isinstance(positions, str | int | slice | Span) else list(positions)
+        spans = {p if isinstance(p, int) else str(as_span(p)): as_span(p) for p in given}
+    return base.sweep(
+        lambda layer, position: patch(site(layer, pos=spans[position]), donor, align=align),
+        {"layer": chosen_layers(base, layers), "position": list(spans)},
+        metric or logit_diff(),
+        donor=donor,
+        title=f"Patching {site(0).hook.removeprefix('blocks.0.')}",
+        out=out,
+        seed=seed,
+    )
+
+
+def patch_heads(
+    model: Any,
+    pairs: Pairs,
+    *,
+    position: Position = None,
+    layers: Iterable[int] | None = None,
+    site: Callable[..., Site] = head,
+    metric: Metric | None = None,
+    align: Align = None,
+    out: Out = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+) -> Result:
+    """The effect of the donor's output for each (layer, head), at all positions or at `position`.
+
+    `site=query`, `key`, `value` or `pattern` patches those instead. Where several heads share keys
+    and values, that axis is called "group". A layer without heads is NaN.
+    """
+    base, donor = paired_runs(model, pairs, runtime)
+    with_heads = base.session.survey.attention_layers
+    if not with_heads:
+        raise InputError("This model has no attention heads that can be hooked. Use patch_residual.")
+    count = base.session.point(site(with_heads[0])).shape[0]
+    return base.sweep(
+        lambda layer, one: patch(site(layer, one, pos=position), donor, align=align) if layer in with_heads else None,
+        {
+            "layer": chosen_layers(base, layers),
+            "head" if count == base.session.adapter.heads else "group": range(count),
+        },
+        metric or logit_diff(),
+        donor=donor,
+        title=f"Patching {site(0).hook.removeprefix('blocks.0.attn.')} at position: {as_span(position)}",
+        out=out,
+        seed=seed,
+    )
+
+
+def paired_runs(model: Any, pairs: Pairs, runtime: Runtime | None = None) -> tuple[Run, Run]:
+    """The base's run and the donor's."""
+    if not isinstance(pairs, Pairs):
+        raise InputError(f"Found {brief(pairs)} as the pairs. Give Pairs(...) or Pairs.read(path).")
+    base = Run(model, pairs.base, runtime=runtime)
+    return base, base.on(pairs.donor)
+
+
+def chosen_layers(run: Run, layers: Iterable[int] | None) -> list[int]:
+    everything = range(run.session.adapter.layers)
+    chosen = list(everything if layers is None else dict.fromkeys(layers))
+    if not chosen or any(layer not in everything for layer in chosen):
+        raise InputError(f"This model has layers 0 to {everything[-1]}: found {brief(chosen)}. Choose among them.")
+    return [int(layer) for layer in chosen]
+
+
+def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:
+    grouped = defaultdict(list)
+    for layer, one in sorted(heads):
+        grouped[layer].append(one)
+    return dict(grouped)
+
+
+def patch_all(heads: Iterable[Head], source: Any, pos: Position, align: Align = None) -> list[Edit]:
+    """Edits that put a source's outputs into a set of heads."""
+    return [patch(head(layer, some, pos), source, align=align) for layer, some in by_layer(heads).items()]
+
+
+def head_names(heads: Iterable[Head]) -> list[str]:
+    return [f"{layer}.{one}" for layer, one in heads]
+
+
+def _every_position(base: Run) -> dict[Any, Span]:
+    lengths = {len(example.tokens) for example in base.examples}
+    numbers = range(-max(lengths), 0) if len(lengths) > 1 else range(max(lengths))
+    return {number: as_span(number).if_present() for number in numbers}

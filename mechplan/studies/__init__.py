@@ -1,0 +1,1 @@
+"""Published studies, written against the public API."""

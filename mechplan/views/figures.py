@@ -1,0 +1,168 @@
+"""Curves, bars and heatmaps, in plotly."""
+
+from __future__ import annotations
+
+import html
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import plotly.graph_objects as go
+from jaxtyping import Float
+
+from mechplan.core.errors import InputError, brief
+from mechplan.core.stats import Estimate
+from mechplan.views.blocks import Block, table, text
+
+if TYPE_CHECKING:
+    from mechplan.core.result import Result
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+CONTROL = "#777777"
+_AXIS = {"gridcolor": "#e8e8e8", "zerolinecolor": "#999999", "automargin": True}
+
+
+def label(value: Any) -> Any:
+    """Users' text for a plot: plotly would read markup in it."""
+    return html.escape(value, quote=False).replace("\n", "\\n") if isinstance(value, str) else value
+
+
+def figure(plot: go.Figure, title: str = "", x_title: str = "", y_title: str = "", height: int = 380) -> Block:
+    """Any plotly figure, in the report's style."""
+    plot = go.Figure(plot).update_layout(template="none", margin={"t": 50, "r": 20, "b": 50, "l": 60})
+    plot.update_layout(height=plot.layout.height or height).update_xaxes(_AXIS).update_yaxes(_AXIS)
+    for name, words in {"title": title, "xaxis_title": x_title, "yaxis_title": y_title}.items():
+        if words:
+            plot.update_layout({f"{name}_text": label(words)})
+    return {"kind": "figure", "figure": json.loads(plot.to_json())}
+
+
+def curves(
+    x: Sequence[Any],
+    lines: Mapping[str, Estimate],
+    *,
+    title: str,
+    x_title: str,
+    y_title: str,
+    controls: Sequence[str] = (),
+    mark: tuple[Any, str] | None = None,
+    log_x: bool = False,
+) -> Block:
+    """Lines with their intervals as bands. Those named in `controls` are dashed."""
+    plot, xs = go.Figure(), [label(value) for value in np.asarray(x).tolist()]
+    for number, (name, line) in enumerate(lines.items()):
+        colour = CONTROL if name in controls[:1] else COLOURS[number % len(COLOURS)]
+        value, low, high = (np.asarray(part, dtype=float).tolist() for part in line)
+        banded = [i for i in range(len(xs)) if np.isfinite(low[i] + high[i])]
+        plot.add_scatter(
+            x=[xs[i] for i in banded + banded[::-1]],
+            y=[low[i] for i in banded] + [high[i] for i in banded[::-1]],
+            mode="none",
+            fill="toself",
+            fillcolor=colour,
+            opacity=0.18,
+            hoverinfo="skip",
+            showlegend=False,
+            legendgroup=str(number),
+        )
+        style = {"color": colour, "dash": "dash" if name in controls else "solid"}
+        plot.add_scatter(x=xs, y=value, name=label(name), mode="lines+markers", line=style, legendgroup=str(number))
+    if mark is not None:
+        plot.add_vline(mark[0], line_dash="dot", annotation_text=label(mark[1]), annotation_position="top")
+    if log_x:
+        plot.update_xaxes(type="log")
+    else:
+        plot.update_xaxes(_ticks(xs), zeroline=False)
+    return figure(plot, title, x_title, y_title)
+
+
+def bars(figures: Mapping[str, Estimate], *, title: str, x_title: str, controls: Sequence[str] = ()) -> Block:
+    """One bar for each figure, with its interval. Those named in `controls` are grey."""
+    value, low, high = np.array(list(figures.values()), dtype=float).reshape(-1, 3).T
+    bar = go.Bar(
+        x=value.tolist(),
+        y=[label(name) for name in figures],
+        orientation="h",
+        marker_color=[CONTROL if name in controls else COLOURS[0] for name in figures],
+        error_x={"array": (high - value).tolist(), "arrayminus": (value - low).tolist()},
+    )
+    plot = go.Figure(bar).update_yaxes(autorange="reversed", type="category", ticksuffix=" ")
+    return figure(plot, title, x_title, height=130 + 30 * len(figures))
+
+
+def heatmap(
+    values: Float[np.ndarray, "row column"],
+    rows: Sequence[Any],
+    columns: Sequence[Any],
+    *,
+    title: str,
+    x_title: str,
+    y_title: str,
+    units: str = "effect",
+    bounds: tuple[np.ndarray, np.ndarray] | None = None,
+) -> Block:
+    """A map centred on zero. A cell that was not measured is grey; `bounds` show on hover."""
+    xs, ys = ([label(value) for value in np.asarray(axis).tolist()] for axis in (columns, rows))
+    cells = go.Heatmap(
+        z=np.asarray(values, dtype=float).tolist(),
+        x=xs,
+        y=ys,
+        colorscale="RdBu",
+        zmid=0,
+        colorbar={"title": {"text": label(units), "side": "right"}},
+        customdata=None if bounds is None else np.stack(bounds, -1).round(4).tolist(),
+        hovertemplate=f"{label(y_title)} %{{y}}, {label(x_title)} %{{x}}: %{{z:.3f}}"
+        + ("" if bounds is None else " [%{customdata[0]:.3f}, %{customdata[1]:.3f}]")
+        + "<extra></extra>",
+        hoverongaps=False,
+    )
+    bare = {"showgrid": False, "zeroline": False, "type": "category"}
+    plot = go.Figure(cells).update_layout(plot_bgcolor="#cccccc").update_xaxes(bare).update_yaxes(bare)
+    return figure(plot, title, x_title, y_title, height=min(800, max(300, 140 + 22 * len(ys))))
+
+
+def _ticks(values: Sequence[Any]) -> dict[str, Any]:
+    few_integers = len(values) <= 32 and all(isinstance(value, int) for value in values)
+    return {"tickvals": list(values)} if few_integers else {}
+
+
+def draw(part: Any) -> list[Block]:
+    """The blocks for one part of a report: a result, text, a plotly figure or a block."""
+    if isinstance(part, str):
+        return [text(part)]
+    if isinstance(part, go.Figure):
+        return [figure(part)]
+    if isinstance(part, dict) and "kind" in part:
+        return [part]
+    if hasattr(part, "estimate"):
+        return [_result(part), text(_caption(part))]
+    raise InputError(f"A report can draw results, text and plotly figures: found {brief(part)}.")
+
+
+def _result(result: Result) -> Block:
+    names = [str(name) for name in result.values.dims[:-1]]
+    axes = [result.values[name].values.tolist() for name in names]
+    title, (value, low, high) = result.provenance.get("title", ""), result.estimate
+    if len(names) == 1 and not isinstance(axes[0][0], str):
+        return curves(axes[0], {"effect": result.estimate}, title=title, x_title=names[0], y_title=result.units)
+    if len(names) == 1:
+        return bars({name: result.estimate.at(i) for i, name in enumerate(axes[0])}, title=title, x_title=result.units)
+    if len(names) == 2:
+        columns = result.provenance.get("labels", {}).get(names[1], axes[1])
+        titles = {"title": title, "x_title": names[1], "y_title": names[0]}
+        return heatmap(value, axes[0], columns, **titles, units=result.units, bounds=(low, high))
+    rows = result.table()
+    return table(list(rows.columns), rows.itertuples(index=False))
+
+
+def _caption(result: Result) -> str:
+    facts = result.provenance
+    words = f"{result.values.sizes['example']} examples on {facts.get('model', 'a model')}"
+    words += f"; metric: {facts.get('metric', 'not recorded')}; 95% bootstrap intervals."
+    if facts.get("noise_floor") is not None:
+        words += (
+            f" In {facts['dtype']}, an edit that changes nothing moves the metric by up to {facts['noise_floor']:.2g}."
+        )
+    return " ".join(filter(None, [words, facts.get("note")]))

@@ -1,0 +1,81 @@
+import functools
+import subprocess
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import settings
+
+import mechplan as mp
+
+settings.register_profile("quick", deadline=None, derandomize=True, max_examples=30, database=None)
+settings.load_profile("quick")
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--full", action="store_true", help="run the slow checks at their full sizes")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "slow" in item.keywords and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def installs():
+    """Refuses, and records, any attempt to install a package. TransformerLens tries to on multimodal models."""
+    attempts, start = [], subprocess.Popen.__init__
+
+    def guarded(self, args, *more, **options):
+        if "install" in args and "torchvision" in args:
+            attempts.append(args)
+            raise PermissionError(f"tests must not run {args}")
+        start(self, args, *more, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(subprocess.Popen, "__init__", guarded)
+        yield attempts
+    assert not attempts
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    """Whether slow checks run at the sizes that the documented figures come from."""
+    return request.config.getoption("--full")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """`data(name)` is the path of an outside data file; the test skips where it is absent."""
+
+    def find(name):
+        if not (DATA / name).exists():
+            pytest.skip(f"the outside data file {name} is not here")
+        return DATA / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return functools.cache(lambda family: tiny.save(family, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    """`tiny_model(family)` is loaded once and shared: leave it as you found it."""
+    return functools.cache(lambda family: mp.load(tiny_folder(family), device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    return mp.load("openai-community/gpt2", device="cpu")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return mp.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")

@@ -1,0 +1,90 @@
+"""Tiny random models of every family, with biases and norm gains that are not 0 or 1."""
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+WINDOW = 4
+TEXT = (
+    "When John and Mary went to the shops, John gave the bag to Mary. After Tom and James went to the park,\n"
+    "Tom gave a ball to James. Then Dan and Sid had a drink. The cat sat on the mat, and the dog lay in the sun."
+)
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 2048,
+}
+GROUPED = {**SHAPE, "num_key_value_heads": 2, "head_dim": 16}
+SLIDING = {
+    **GROUPED,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+LINEAR = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    "num_hidden_layers": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+FAMILIES = {
+    "gpt2": (hf.GPT2Config, {"n_embd": 32, "n_layer": 3, "n_head": 4, "n_positions": 2048}),
+    "neox": (hf.GPTNeoXConfig, SHAPE),
+    "llama": (hf.LlamaConfig, {**GROUPED, "head_dim": 8, "attention_bias": True}),
+    "qwen3": (hf.Qwen3Config, GROUPED),
+    "gemma2": (hf.Gemma2Config, {**SLIDING, "final_logit_softcapping": 3.0, "attn_logit_softcapping": 5.0}),
+    "gemma3": (hf.Gemma3TextConfig, SLIDING),
+    "gemma3-multimodal": (hf.Gemma3TextConfig, SLIDING),
+    "gpt-oss": (hf.GptOssConfig, {**SLIDING, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3.5": (hf.Qwen3_5TextConfig, {**GROUPED, **LINEAR}),
+}
+CHAT = (
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
+)
+
+
+def tokenizer(text=TEXT):
+    """Byte-level BPE in which the words of `text` are single tokens. The pad token is also a real one."""
+    inner = Tokenizer(models.BPE())
+    inner.pre_tokenizer, inner.decoder = (pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["</s>", "<s>"], initial_alphabet=alphabet, show_progress=False)
+    inner.train_from_iterator([text], trainer)
+    special = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=CHAT, **special)
+
+
+def save(family, folder, words=None, **changes):
+    """Write a family's model and tokenizer as a Hugging Face folder. `changes` go to its configuration."""
+    words = words or tokenizer()
+    kind, settings = FAMILIES[family]
+    ids = {"vocab_size": len(words), "bos_token_id": 1, "eos_token_id": 0, "pad_token_id": 0}
+    config = kind(**{**settings, **ids, **changes})
+    torch.manual_seed(0)
+    if family == "gemma3-multimodal":
+        model = hf.Gemma3ForConditionalGeneration(_multimodal(config))
+    else:
+        model = hf.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += torch.randn_like(weight) * (0.15 if weight.ndim > 1 else 0.1)
+    model.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return folder
+
+
+def _multimodal(text_config):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = hf.SiglipVisionConfig(**sizes, image_size=28, patch_size=14)
+    return hf.Gemma3Config(text_config=text_config, vision_config=vision, mm_tokens_per_image=4)
+
+
+def reference(folder):
+    """The same weights as an ordinary Hugging Face model, which TransformerLens has never touched."""
+    multimodal = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
+    kind = hf.Gemma3ForConditionalGeneration if multimodal else hf.AutoModelForCausalLM
+    return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
