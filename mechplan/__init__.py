@@ -34,6 +34,8 @@ _HOMES = {
     "methods.discovery": ("discover_circuit",),
     "methods.edges": ("score_edges",),
     "methods.paths": ("patch_paths",),
+    "methods.probe_sweep": ("sweep_probes",),
+    "methods.probes": ("Probe", "read_features"),
     "methods.ioi": ("ioi_pairs",),
     "methods.handoff": ("find_handoff",),
     "methods.patching": ("patch_heads", "patch_residual"),

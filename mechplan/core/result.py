@@ -31,7 +31,8 @@ class Result:
     """A metric's `values` for each cell and example, beside the unedited `base` and `donor`.
 
     `effect` is 0 at the base and 1 at the donor. With no donor it is the change from the base in
-    the metric's units, and with no base it is the mean. `interval` holds its 95% bootstrap bounds.
+    the metric's units, and with no base it is the mean. `interval` holds its 95% bootstrap bounds,
+    over examples, or over `provenance["groups"]` where that names each example's group.
     """
 
     values: xr.DataArray
@@ -58,7 +59,9 @@ class Result:
     @cached_property
     def estimate(self) -> Estimate:
         """The effect and its bounds, as plain arrays or numbers."""
-        bootstrap = Bootstrap(self.values.sizes["example"], self.provenance.get("seed", 0))
+        bootstrap = Bootstrap(
+            self.provenance.get("groups") or self.values.sizes["example"], self.provenance.get("seed", 0)
+        )
         if self.base is None:
             return bootstrap.mean(self.values)
         change = self.values.values - self.base.values

@@ -88,6 +88,12 @@ class Adapter(ABC):
     def identity(self) -> list[Any]:
         return [self.layers, str(self.dtype), weights_digest(self.model)]
 
+    def signature(self) -> list[float]:
+        """A few weights from the embedding and from the last block. Rounding moves them by under 1%."""
+        weights = [next(self.model.embed.parameters()), max(self.blocks[-1].parameters(), key=Tensor.numel)]
+        flats = [weight.detach().flatten() for weight in weights if not weight.is_meta]
+        return [self.layers, *(x for flat in flats for x in flat[:: len(flat) // 31 | 1].float().tolist())]
+
     def describe(self) -> dict[str, Any]:
         return {
             "model": getattr(self.cfg, "mechplan_name", None) or self.cfg.model_name,

@@ -97,10 +97,14 @@ def _input(graph: Graph, run: Run, edit: Edit, given: Any, index: int) -> Feed |
     return Feed(graph.job(given.run, theirs), point, given.site.heads, positions, example)
 
 
-def _constant(given: Any, run: Run, site: Site, index: int) -> Tensor:
+def is_per_example(given: Any, run: Run, site: Site) -> bool:
+    """Whether a constant is a list of tensors, or is stacked as `run[site]` is."""
     listed = isinstance(given, list | tuple) and all(isinstance(x, Tensor | np.ndarray) for x in given)
-    stacked = getattr(given, "ndim", 0) == len(run.session.point(site).shape) + 2  # as run[site] gives
-    if listed or stacked:
+    return listed or getattr(given, "ndim", 0) == len(run.session.point(site).shape) + 2
+
+
+def _constant(given: Any, run: Run, site: Site, index: int) -> Tensor:
+    if is_per_example(given, run, site):
         if len(given) not in (1, len(run)):
             raise InputError(
                 f'The edit at "{site.hook}" has {len(given)} values for {len(run)} examples. Give one each.'

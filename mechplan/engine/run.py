@@ -17,12 +17,12 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.folder import Out
 from mechplan.core.metrics import Metric, Readable, Sample, Sampling
 from mechplan.core.positions import Position, as_span
-from mechplan.core.prompts import Prompts, one_each
+from mechplan.core.prompts import Prompts, indices, one_each
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.tokens import Example, common_prefix
-from mechplan.engine import export, sweep
+from mechplan.engine import export, subset, sweep
 from mechplan.engine.adapter import Hook
 from mechplan.engine.binding import Placed
 from mechplan.engine.execute import Request, execute, validate
@@ -72,6 +72,10 @@ class Run:
         run = copy.copy(self)
         run._start(prompts)
         return run
+
+    def subset(self, which: int | slice | Iterable[int]) -> Run:
+        """This run on some of its examples, with its edits and their sources cut to match."""
+        return subset.of(self, indices(which, len(self)), {})
 
     def edit(self, *edits: Edit | Hook | Iterable[Edit | Hook]) -> Run:
         """This run with more edits, applied in order. A TransformerLens `(name, function)` hook is one too."""

@@ -1,0 +1,218 @@
+"""Readouts of activations: fitted by scikit-learn, and kept as plain arrays."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from numpy.typing import ArrayLike
+from scipy.special import softmax
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, Ridge
+from sklearn.neural_network import MLPClassifier, MLPRegressor
+from sklearn.utils.class_weight import compute_sample_weight
+
+from mechplan.core.errors import InputError, brief
+from mechplan.core.folder import read_tensors, write_tensors
+from mechplan.core.sites import Site
+from mechplan.engine.adapter import adapt
+from mechplan.engine.run import Run
+
+FORMAT_VERSION = 1
+HIDDEN_UNITS = 128
+_POOLS = {"last": lambda x: x[-1], "mean": lambda x: x.mean(0), "concat": lambda x: x}
+
+Kind = Literal["linear", "mlp"]
+Pool = Literal["last", "mean", "concat"]
+Features = Float[np.ndarray, "example width"]
+
+
+def read_features(run: Run, sites: Sequence[Site], pool: Pool = "last") -> Float[np.ndarray, "example site width"]:
+    """One vector for each example and site: its last position, their mean, or all of them joined.
+
+    Activations stream, and only these vectors are kept.
+    """
+    if pool not in _POOLS:
+        raise InputError(f"pool is one of {', '.join(_POOLS)}: found {brief(pool)}.")
+    rows: list[np.ndarray] = []
+    for example, slices in zip(run.examples, run.stream(*sites), strict=True):
+        vectors = [_POOLS[pool](one).flatten().cpu() for one in slices]
+        if len(widths := {len(vector) for vector in vectors} | {row.shape[1] for row in rows[:1]}) > 1:
+            raise InputError(
+                f"{example.where}: features differ in width ({sorted(widths)}). "
+                'Use sites of one kind, and with pool="concat", spans of one length.'
+            )
+        rows.append(torch.stack(vectors).numpy())
+    return np.stack(rows)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Probe:
+    """A fitted readout of raw activations. `classes` is None where it predicts a number."""
+
+    weights: Sequence[Float[np.ndarray, "inputs outputs"]]
+    biases: Sequence[Float[np.ndarray, "outputs"]]
+    classes: Sequence[Any] | None
+    provenance: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def fit(
+        cls,
+        features: Features | torch.Tensor,
+        labels: ArrayLike,
+        *,
+        kind: Kind = "linear",
+        l2: float = 1.0,
+        balanced: bool = False,
+        sample_weight: ArrayLike | None = None,
+        seed: int = 0,
+    ) -> Probe:
+        """Floats are numbers to predict; any other labels are classes. Features are standardised first.
+
+        `balanced` gives each class the same weight, after which scores are not calibrated probabilities.
+        """
+        x, y = _matrix(features), np.asarray(labels)
+        _check_fit(x, y, kind)
+        numeric = y.dtype.kind == "f"
+        weight = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight, dtype=float)
+        if balanced and not numeric:
+            weight = weight * compute_sample_weight("balanced", y)
+        centre, scale = x.mean(0), x.std(0)
+        # A feature that is constant but for rounding must not be blown up into a signal.
+        scale = np.where(scale > 1e-6 * np.abs(x).max(initial=0) + 1e-12, scale, np.inf)
+        classes, target = (None, (y - y.mean()) / (y.std() or 1)) if numeric else np.unique(y, return_inverse=True)
+        weights, biases = _layers(_fitted((x - centre) / scale, target, weight, kind, l2, numeric, seed))
+        biases[0] = biases[0] - (centre / scale) @ weights[0]
+        weights[0] = weights[0] / scale[:, None]
+        if numeric:
+            weights[-1], biases[-1] = weights[-1] * y.std(), biases[-1] * y.std() + y.mean()
+        elif weights[-1].shape[1] == 1:  # two classes share one logit
+            weights[-1], biases[-1] = weights[-1] * [-0.5, 0.5], biases[-1] * [-0.5, 0.5]
+        return cls(
+            weights, biases, None if classes is None else classes.tolist(), {"kind": kind, "l2": l2, "seed": seed}
+        )
+
+    def _outputs(self, features: Features | torch.Tensor) -> Float[np.ndarray, "example outputs"]:
+        x = _matrix(features)
+        if x.shape[1] != len(self.weights[0]):
+            raise InputError(f"This probe reads {len(self.weights[0])} features: found {x.shape[1]}. Use its own site.")
+        for weight, bias in zip(self.weights[:-1], self.biases, strict=False):
+            x = np.maximum(x @ weight + bias, 0)
+        return x @ self.weights[-1] + self.biases[-1]
+
+    def probabilities(self, features: Features | torch.Tensor) -> Float[np.ndarray, "example class"]:
+        """A column for each of `classes`."""
+        if self.classes is None:
+            raise InputError("This probe predicts a number, and has no probabilities. Use predict.")
+        return softmax(self._outputs(features), axis=1)
+
+    def predict(self, features: Features | torch.Tensor) -> np.ndarray:
+        outputs = self._outputs(features)
+        return outputs[:, 0] if self.classes is None else np.asarray(self.classes)[outputs.argmax(1)]
+
+    def direction(self, label: Any = None) -> Float[torch.Tensor, "width"]:
+        """The unit vector, among raw activations, that raises a class over the others, or raises the number."""
+        if len(self.weights) > 1:
+            raise InputError('Only a linear probe has a direction. Fit one with kind="linear".')
+        weight = self.weights[0]
+        if self.classes is None or (label is None and len(self.classes) == 2):
+            vector = weight[:, -1]
+        elif label in self.classes:
+            vector = weight[:, list(self.classes).index(label)] - weight.mean(1)
+        else:
+            raise InputError(f"Name one of this probe's classes, {brief(self.classes)}: found {brief(label)}.")
+        return torch.nn.functional.normalize(torch.tensor(vector, dtype=torch.float32), dim=0)
+
+    def save(self, path: str | PathLike[str], *, model: Any = None) -> None:
+        """Write one safetensors file. With `model`, it records whose activations the probe reads."""
+        probe = self if model is None else replace(self, provenance={**self.provenance, **model_record(model)})
+        write_tensors(Path(path), as_record(probe), FORMAT_VERSION)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], *, model: Any = None) -> Probe:
+        """Open a saved probe. With `model`, refuse one that was fitted on another."""
+        record = read_tensors(Path(path), FORMAT_VERSION)
+        if "about" not in record:
+            raise InputError(f"{path} is not a saved probe. Give the file that Probe.save wrote.")
+        probe = from_record(record)
+        if model is not None:
+            check_model(probe.provenance, model, str(path))
+        return probe
+
+    def __repr__(self) -> str:
+        target = "a number" if self.classes is None else f"{len(self.classes)} classes"
+        return f"Probe({'linear' if len(self.weights) == 1 else 'mlp'}, {len(self.weights[0])} features, {target})"
+
+
+def as_record(probe: Probe, prefix: str = "") -> dict[str, Any]:
+    """A probe as `write_tensors` takes it. Prefixes let one file hold several."""
+    about = {"layers": len(probe.weights), "classes": probe.classes, "provenance": probe.provenance}
+    arrays = {f"{prefix}weight{i}": weight for i, weight in enumerate(probe.weights)}
+    return {f"{prefix}about": about, **arrays, **{f"{prefix}bias{i}": bias for i, bias in enumerate(probe.biases)}}
+
+
+def from_record(record: Mapping[str, Any], prefix: str = "") -> Probe:
+    about = record[f"{prefix}about"]
+    weights, biases = ([record[f"{prefix}{name}{i}"] for i in range(about["layers"])] for name in ("weight", "bias"))
+    return Probe(weights, biases, about["classes"], about["provenance"])
+
+
+def model_record(model: Any) -> dict[str, Any]:
+    """A model's name, and a signature of its weights that holds in any dtype and on any device."""
+    adapter = adapt(model)
+    facts = adapter.describe()
+    return {"model": facts["model"], "revision": facts["revision"], "signature": adapter.signature()}
+
+
+def check_model(saved: Mapping[str, Any], model: Any, where: str) -> None:
+    """Refuse a saved `model_record` that is another model's."""
+    ours = model_record(model)
+    theirs = saved.get("signature", ours["signature"])
+    if len(theirs) != len(ours["signature"]) or not np.allclose(theirs, ours["signature"], rtol=0.01, atol=1e-6):
+        raise InputError(
+            f'{where} was fitted on "{saved.get("model")}", and the weights of "{ours["model"]}" differ. '
+            "Load that model, or fit it again on this one."
+        )
+
+
+def _matrix(features: Any) -> Features:
+    array = features.detach().cpu().double().numpy() if isinstance(features, torch.Tensor) else features
+    array = np.atleast_2d(np.asarray(array, dtype=float))
+    return array.reshape(len(array), int(np.prod(array.shape[1:])))
+
+
+def _check_fit(x: Features, y: np.ndarray, kind: str) -> None:
+    if kind not in ("linear", "mlp"):
+        raise InputError(f'kind is "linear" or "mlp": found {brief(kind)}.')
+    if y.shape != (len(x),):
+        raise InputError(f"Found labels of shape {y.shape} for {len(x)} examples. Give one label for each.")
+    if not np.isfinite(x).all() or (y.dtype.kind == "f" and not np.isfinite(y).all()):
+        raise InputError("The features or the labels hold NaN or infinity. Leave those examples out.")
+    if len(values := set(y.tolist())) < 2:
+        raise InputError(f"The labels to fit are all {brief(values)}. A probe needs examples of two or more values.")
+
+
+def _fitted(x: Features, y: np.ndarray, weight: np.ndarray, kind: str, l2: float, numeric: bool, seed: int) -> Any:
+    if kind == "linear":
+        model = Ridge(alpha=l2) if numeric else LogisticRegression(C=1 / l2, max_iter=300)
+    else:
+        network = MLPRegressor if numeric else MLPClassifier
+        model = network((HIDDEN_UNITS,), alpha=0.1 * l2, learning_rate_init=3e-3, tol=1e-3, random_state=seed)
+    with warnings.catch_warnings():
+        # A probe is judged on held-out examples, however far its solver got.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        warnings.filterwarnings("ignore", "The number of unique classes")
+        return model.fit(x, y, sample_weight=weight)
+
+
+def _layers(model: Any) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    if hasattr(model, "coefs_"):
+        return list(model.coefs_), list(model.intercepts_)
+    return [np.atleast_2d(model.coef_).T], [np.atleast_1d(model.intercept_)]
