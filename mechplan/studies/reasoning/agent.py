@@ -1,0 +1,126 @@
+"""A model as a maker of decisions: its reasoning sampled, or cut short and its answer forced."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp
+
+import mechplan as mp
+from mechplan.core.chat import render_chat
+from mechplan.core.errors import InputError
+from mechplan.core.prompts import Row
+from mechplan.core.tokens import Example
+from mechplan.studies.reasoning.decisions import Decision, parse_answer
+from mechplan.studies.reasoning.formats import choose_format
+
+OPTIONS = mp.answers("options")
+PROMPTS_AT_ONCE = 512  # each is held as tokens, so this bounds the memory
+
+
+class Forced(NamedTuple):
+    """The options' probabilities, which sum to 1, and the mass that the model put on other text."""
+
+    probabilities: Float[np.ndarray, "option"]
+    outside: float
+
+    @classmethod
+    def of(cls, scores: Any, example: Example) -> Forced:
+        """From the options' log-probabilities, as `answers("options")` reads them."""
+        logs, tokens = np.array(scores.cpu(), dtype=float), example.answers("options")
+        # The probability of "1" includes that of "10", where the two start with the same token.
+        for short in sorted(range(len(logs)), key=lambda i: -len(tokens[i])):
+            size = len(tokens[short])
+            longer = [i for i, other in enumerate(tokens) if len(other) > size and other[:size] == tokens[short]]
+            if longer:
+                logs[short] += np.log(max(1 - np.exp(logs[longer] - logs[short]).sum(), 1e-12))
+        total = logsumexp(logs)
+        return cls(np.exp(logs - total), max(0.0, float(-np.expm1(total))))
+
+
+class Agent:
+    """A model and its format for reasoning: a `preset` ("harmony", "think", "chat"), or your own `suffix`."""
+
+    def __init__(
+        self, model: Any, *, preset: str = "auto", suffix: str | None = None, runtime: mp.Runtime | None = None
+    ):
+        self._start = mp.Run(model, [[0]], runtime=runtime)
+        self.model, self.encoder = model, self._start.examples[0].encoder
+        if self.encoder.tokenizer is None:
+            raise InputError("This model has no tokenizer, and reasoning is text. Load the model with one.")
+        self.format = choose_format(self.encoder.tokenizer, preset, suffix)
+        self._markers = tuple(self.encoder.tokenizer.get_added_vocab())
+        self._last: tuple[Any, str] = (None, "")
+
+    def context(self, decision: Decision) -> str:
+        """All the text before the reasoning: the prompt through the chat template, and the opening."""
+        if self._last[0] != decision.prompt:  # cuts of one trace come together, and templates are slow
+            self._last = decision.prompt, self._opened(self._rendered(decision.prompt, decision.name))
+        return self._last[1]
+
+    def run(
+        self, decisions: Sequence[Decision], suffix: str | Sequence[str] | None = None, ids: Sequence[str] | None = None
+    ) -> mp.Run:
+        """Each decision's prompt, reasoning and suffix, with the spans "prompt" and "reasoning" (unless it is empty).
+
+        The suffix, one or one each, forces the answer unless given. The column "options" holds the options.
+        """
+        suffix = self.format.suffix if suffix is None else suffix
+        suffixes = [suffix] * len(decisions) if isinstance(suffix, str) else suffix
+        names = ids or [str(number) for number in range(1, len(decisions) + 1)]
+        return self._start.on(mp.Prompts([self._row(*one) for one in zip(decisions, suffixes, names, strict=True)]))
+
+    def force(self, decisions: Sequence[Decision], suffix: str | Sequence[str] | None = None) -> list[Forced]:
+        """What each decision's reasoning, as it stands, makes of its options.
+
+        Neighbours share their common start, so all the cuts of a trace cost about one pass over it.
+        """
+        found: list[Forced] = []
+        for first in range(0, len(decisions), PROMPTS_AT_ONCE):
+            part = slice(first, first + PROMPTS_AT_ONCE)
+            found += forced(self.run(decisions[part], suffix if isinstance(suffix, str | None) else suffix[part]))
+        return found
+
+    def respond(self, decisions: Sequence[Decision], sampling: mp.Sampling) -> list[str]:
+        """One response to each prompt. It depends on the seed, the trajectory and the step, not on the batch."""
+        ids = [f"{decision.trajectory}/{decision.step}" for decision in decisions]
+        run = self.run([decision.cut(0) for decision in decisions], "", ids)
+        return [str(samples[0]) for samples in run.generate(sampling)]
+
+    def answered(self, decision: Decision, response: str) -> Decision:
+        """A decision with the reasoning and the answer in a response. An answer is never guessed."""
+        reasoning, final = self.format.split(response)
+        return replace(decision, reasoning=reasoning, final=final, answer=parse_answer(final, decision.options))
+
+    def _row(self, decision: Decision, suffix: str, name: str) -> Row:
+        before = self.context(decision)
+        text = before + decision.text
+        spans = {"prompt": (0, len(before)), "reasoning": (len(before), len(text)) if decision.text else None}
+        return Row(text + suffix, name, decision.name, spans, {"options": list(decision.options)})
+
+    def _rendered(self, prompt: Any, where: str) -> str:
+        tokenizer = self.encoder.tokenizer
+        if not isinstance(prompt, str):
+            return render_chat(tokenizer, prompt, where)
+        if not getattr(tokenizer, "chat_template", None):
+            return prompt if prompt[-1:].isspace() else prompt + "\n"
+        if prompt.startswith("<") and prompt.startswith(self._markers):  # it has been through the template
+            return prompt
+        return render_chat(tokenizer, [{"role": "user", "content": prompt}], where)
+
+    def _opened(self, text: str) -> str:
+        opening = self.format.opening
+        if self.format.name == "think":  # some templates turn thinking off with an empty block
+            text = re.sub(r"<think>\s*</think>\s*\Z", "", text)
+        return text if text.rstrip().endswith(opening.strip()) else text + opening
+
+
+def forced(run: mp.Run) -> Iterator[Forced]:
+    """The forced answers of a run from `Agent.run`, under its edits."""
+    for example, (scores,) in zip(run.examples, run.stream(OPTIONS), strict=True):
+        yield Forced.of(scores, example)

@@ -1,0 +1,71 @@
+"""Decisions sampled from a model: answers to questions, or moves in an environment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import mechplan as mp
+from mechplan.core.errors import InputError
+from mechplan.methods.analysis import Analysis
+from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.reasoning.decisions import Decision
+from mechplan.studies.reasoning.environment import Environment, Planner
+
+PIECE = 64
+TEMPERATURE = 0.7
+
+
+def sample(
+    agent: Agent, asked: Sequence[Decision], sampling: mp.Sampling, work: Analysis | None = None, name: str = "sample"
+) -> list[Decision]:
+    """The decisions with the model's own reasoning and answers. With `work`, they are saved as they come."""
+
+    def respond(first: int) -> dict[str, Any]:
+        return {"responses": agent.respond(asked[first : first + PIECE], sampling)}
+
+    tasks = {f"{name}-{first}": partial(respond, first) for first in range(0, len(asked), PIECE)}
+    pieces = work.pieces(tasks, f"Sampling ({name})") if work else [task() for task in tasks.values()]
+    responses = [response for piece in pieces for response in piece["responses"]]
+    return [agent.answered(*pair) for pair in zip(asked, responses, strict=True)]
+
+
+def roll_out(
+    agent: Agent,
+    environment: Environment,
+    trajectories: int = 20,
+    *,
+    max_steps: int = 30,
+    max_tokens: int = 512,
+    temperature: float = TEMPERATURE,
+    starts: Sequence[Any] | None = None,
+    seed: int = 0,
+    work: Analysis | None = None,
+) -> list[Decision]:
+    """Play until the task is solved or the steps run out. Decisions come in order of trajectory, then step.
+
+    Trajectories go through the starts (the environment's, unless given) in a seeded order.
+    An invalid answer is recorded as such, uses up a step, and leaves the state as it was.
+    """
+    if trajectories < 1 or max_steps < 1:
+        raise InputError(f"Play at least 1 trajectory of 1 step: found {trajectories} of {max_steps}.")
+    planner, options = Planner(environment), tuple(environment.actions)
+    sampling = mp.Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed)
+    starts = starts or environment.starts
+    order = np.resize(np.random.default_rng(seed).permutation(len(starts)), trajectories)
+    states = {str(number): starts[index] for number, index in enumerate(order, 1)}
+    played: list[Decision] = []
+    for step in range(max_steps):
+        asked = [
+            Decision(environment.prompt(state), None, options, None, name, step, planner.best(state), state=state)
+            for name, state in states.items()
+            if not environment.done(state)
+        ]
+        for decision in sample(agent, asked, sampling, work, f"step-{step}"):
+            played.append(decision)
+            if decision.answer is not None:
+                states[decision.trajectory] = environment.step(decision.state, decision.answer)
+    return sorted(played, key=lambda decision: (int(decision.trajectory), decision.step))
