@@ -2,6 +2,7 @@ import functools
 import subprocess
 from pathlib import Path
 
+import hooked
 import pytest
 import tiny
 from hypothesis import settings
@@ -68,7 +69,11 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tiny_folder):
     """`tiny_model(family)` is loaded once and shared: leave it as you found it."""
-    return functools.cache(lambda family: mp.load(tiny_folder(family), device="cpu"))
+
+    def load(family):
+        return hooked.tiny_model(family) if family in hooked.FAMILIES else mp.load(tiny_folder(family), device="cpu")
+
+    return functools.cache(load)
 
 
 @pytest.fixture(scope="session")

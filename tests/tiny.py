@@ -4,6 +4,8 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+import mechplan as mp
+
 WINDOW = 4
 TEXT = (
     "When John and Mary went to the shops, John gave the bag to Mary. After Tom and James went to the park,\n"
@@ -88,3 +90,26 @@ def reference(folder):
     multimodal = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
     kind = hf.Gemma3ForConditionalGeneration if multimodal else hf.AutoModelForCausalLM
     return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+
+
+BASES = [
+    "When John and Mary went to the shops, John gave the bag to",
+    "After Tom and James went to the park, and had a drink, Tom gave a ball to",
+    "Then Dan and Sid had a drink. Sid gave the cat to",
+]
+DONORS = [
+    "When John and Mary went to the shops, Mary gave the bag to",
+    "After Tom and James went to the park, and had a drink, James gave a ball to",
+    "Then Dan and Sid had a drink. Dan gave the cat to",
+]
+ANSWERS = {"base_answer": [" Mary", " James", " Dan"], "donor_answer": [" John", " Tom", " Sid"]}
+
+
+def pairs(**changes):
+    """Three pairs of mixed lengths, all longer than the sliding window."""
+    return mp.Pairs(**{"base": BASES, "donor": DONORS, **ANSWERS, **changes})
+
+
+def runs(model, executor="fast", **runtime):
+    base = mp.Run(model, pairs().base, runtime=mp.Runtime(executor, **runtime))
+    return base, base.on(pairs().donor)

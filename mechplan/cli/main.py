@@ -19,6 +19,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 for command in COMMANDS:
     if importlib.util.find_spec(f"mechplan.cli.{command}"):
@@ -42,6 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _show_warnings_plainly() -> None:
     said: set[str] = set()
     usual = warnings.showwarning
+    warnings.simplefilter("always", MechplanWarning)
 
     def show(message: Any, category: type[Warning], *rest: Any, **more: Any) -> None:
         if not issubclass(category, MechplanWarning):

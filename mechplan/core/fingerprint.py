@@ -1,5 +1,7 @@
 """A digest of anything that defines a run, the same in every process."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import re
@@ -7,10 +9,12 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:
+    import torch
 
 _SIMPLE = (str, bytes, int, float, complex, type(None), range, slice, PurePath, np.generic, re.Pattern)
 
@@ -35,6 +39,8 @@ class _Digests:
         return self.seen[id(value)][1]
 
     def _parts(self, value: Any) -> Iterator[Any]:
+        import torch  # here, so that opening a saved run doesn't load it
+
         if isinstance(value, type | ModuleType):
             yield value.__name__
         elif isinstance(value, torch.Tensor | np.ndarray):
@@ -54,7 +60,7 @@ class _Digests:
 
 
 def _array_parts(value: Any) -> Iterator[Any]:
-    array = value.detach().cpu().double().numpy() if isinstance(value, torch.Tensor) else value
+    array = value if isinstance(value, np.ndarray) else value.detach().cpu().double().numpy()
     yield array.shape
     yield array.tolist() if array.dtype == object else hashlib.sha256(array.tobytes()).hexdigest()
 

@@ -97,5 +97,6 @@ def _claim(path: Path, identity: dict[str, str]) -> None:
     # A setting that a later release adds is absent from an earlier release's record.
     if changed := sorted(name for name in held if held[name] != identity.get(name)):
         raise InputError(
-            f"{path} holds a different run (not the same: {', '.join(changed)}). Choose another folder, or delete this one."
+            f"{path} holds a different run (not the same: {', '.join(changed)}). "
+            "Choose another folder, or delete this one."
         )

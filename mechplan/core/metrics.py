@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -92,6 +92,16 @@ class Metric:
             )
         named = name or getattr(fn, "__name__", "metric").replace("<lambda>", "metric")
         vars(self).update(fn=fn, reads=reads, name=named)
+
+    def subset(self, which: Iterable[int]) -> Metric:
+        """The metric for `run.subset(which)`: any other run that it reads is cut to match."""
+
+        def cut(read: Readable) -> Readable:
+            if isinstance(read, Source) and len(read.run) > 1:
+                return Source(read.run.subset(which), read.site)
+            return read
+
+        return Metric(self.fn, *map(cut, self.reads), name=self.name)
 
 
 def column(name: str) -> Column:

@@ -73,10 +73,13 @@ class Bootstrap:
         return Estimate.of(nanmean(values), self.means(values))
 
     def ratio(self, top: ArrayLike, bottom: ArrayLike) -> Estimate:
-        """Mean over mean, on the examples that have both."""
+        """Mean over mean, on the examples that have both. It has no interval if the bottom may have either sign."""
         top, bottom = np.broadcast_arrays(np.asarray(top, dtype=float), np.asarray(bottom, dtype=float))
         top, bottom = top + 0 * bottom, bottom + 0 * top
-        return Estimate.of(_divide(nanmean(top), nanmean(bottom)), _divide(self.means(top), self.means(bottom)))
+        bottoms = self.means(bottom)
+        bounded = np.minimum((bottoms > 0).mean(-1), (bottoms < 0).mean(-1)) < 0.025
+        draws = np.where(bounded[..., None], _divide(self.means(top), bottoms), np.nan)
+        return Estimate.of(_divide(nanmean(top), nanmean(bottom)), draws)
 
     def statistic(self, fn: Callable[[Int[np.ndarray, "example"]], ArrayLike]) -> Estimate:
         """Any statistic, as a function of the examples' indices."""

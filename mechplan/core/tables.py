@@ -107,7 +107,8 @@ def _csv_records(text: str, where: str, required: Sequence[str]) -> list[dict[st
 def _record(header: list[str], cells: list[str], where: str) -> dict[str, str]:
     if any(cell.strip() for cell in cells[len(header) :]):
         raise InputError(
-            f"{where}: found {len(cells)} cells under {len(header)} headers. Put quotes round text that holds the separator."
+            f"{where}: found {len(cells)} cells under {len(header)} headers. "
+            "Put quotes round text that holds the separator."
         )
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
 

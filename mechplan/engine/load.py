@@ -140,7 +140,7 @@ def _reason(error: BaseException) -> str:
         "RepositoryNotFound|not a valid model identifier|HFValidation|404": (
             "the hub has no such model, or it is private. Check the spelling (owner/name), or run `hf auth login`."
         ),
-        "trust_remote_code": "it needs its own code to be run. If you trust it, load it with TransformerLens and pass the model.",
+        "trust_remote_code": "it needs its own code to be run. If you trust that, load it with TransformerLens.",
         "Connect|Offline|offline|couldn't connect|Timeout": (
             "the hub can't be reached, and it is not in the cache. Check the network, or give a local folder."
         ),

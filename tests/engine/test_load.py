@@ -1,0 +1,90 @@
+import json
+import shutil
+
+import httpx
+import pytest
+import tiny
+import torch
+import transformers
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+
+import mechplan as mp
+
+
+def test_a_multimodal_model_loads_without_installing_anything(tiny_folder, installs):
+    model = mp.load(tiny_folder("gemma3-multimodal"))
+    assert type(model.original_model).__name__ == "Gemma3ForConditionalGeneration" and not installs
+
+
+def test_the_dtype_passes_through(tiny_folder):
+    for dtype, expected in ((None, torch.float32), ("bfloat16", torch.bfloat16), (torch.float16, torch.float16)):
+        assert next(mp.load(tiny_folder("llama"), device="cpu", dtype=dtype).parameters()).dtype == expected
+
+
+def test_a_device_map_passes_through(tiny_folder):
+    model = mp.load(tiny_folder("llama"), device_map={"": "cpu"})
+    assert mp.patch_heads(model, tiny.pairs()).provenance["executor"] == "fast"
+
+
+def hub_error(kind, status):
+    return kind("refused", response=httpx.Response(status, request=httpx.Request("GET", "http://localhost")))
+
+
+@pytest.mark.parametrize(
+    ("cause", "message"),
+    [
+        (hub_error(GatedRepoError, 403), "it is gated"),
+        (hub_error(RepositoryNotFoundError, 401), "no such model"),
+        (httpx.ConnectError("no route"), "can't be reached"),
+    ],
+)
+def test_hub_failures_say_which_and_what_to_do(cause, message, monkeypatch):
+    def fail(*args, **options):
+        raise OSError("failed") from cause
+
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
+    with pytest.raises(mp.InputError, match=message):
+        mp.load("owner/name")
+
+
+@pytest.fixture
+def folder(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder("llama"), tmp_path / "model")
+
+
+def change_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps({**json.loads((folder / "config.json").read_text()), **changes}))
+
+
+def test_remote_code_is_never_run(folder):
+    (folder / "own.py").write_text("raise SystemExit('ran')")
+    change_config(folder, model_type="own", auto_map={"AutoConfig": "own.Config"})
+    with pytest.raises(mp.InputError, match="its own code"):
+        mp.load(folder)
+
+
+def test_a_quantised_model_is_refused(folder):
+    change_config(folder, quantization_config={"quant_method": "gptq", "bits": 4})
+    with pytest.raises(mp.InputError, match="quantised"):
+        mp.load(folder)
+
+
+def test_pickled_weights_are_refused(folder):
+    torch.save(tiny.reference(folder).state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(mp.InputError, match="pickled"):
+        mp.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("./nowhere", {}, "not a model folder"),
+        ("organism:nothing", {}, "Choose among"),
+        ("./nowhere", {"dtype": "int4"}, "dtype is one of"),
+        ("./nowhere", {"device": "cuda:99"}, "not available"),
+    ],
+)
+def test_bad_arguments(name, options, message):
+    with pytest.raises(mp.InputError, match=message):
+        mp.load(name, **options)

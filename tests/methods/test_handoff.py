@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import tiny
+
+import mechplan as mp
+from mechplan.methods.handoff_heads import random_heads
+
+HEADS = [(0, 1), (1, 2)]
+
+
+def effects(model, pairs):
+    return mp.find_handoff(model, pairs, heads=HEADS, force=True).effects
+
+
+def test_two_stage_equals_simple_only_where_the_source_is_the_one_difference(tiny_model):
+    same = effects(tiny_model("llama"), tiny.pairs())
+    assert same["two_stage"] == pytest.approx(same["simple"], abs=1e-4) != pytest.approx(same["strict"], abs=1e-3)
+    donors = [text.replace("gave", "sat") for text in tiny.DONORS]
+    spans = {"source": ["John", "Tom", "Sid"], "donor_source": ["Mary", "James", "Dan"]}
+    apart = effects(tiny_model("llama"), tiny.pairs(donor=donors, **spans))
+    assert abs(apart["two_stage"] - apart["simple"]) > 0.01
+
+
+def test_a_model_that_fails_the_task_is_not_swept(tiny_model):
+    model = tiny_model("llama")
+    report = mp.find_handoff(model, mp.ioi_pairs(12, model=model))
+    assert report.verdict == "cannot do task" and report.heads == [] and report.handoff_layer is None
+    assert set(report.results) == {"base", "donor"} and report.recovered["simple"] is None
+
+
+def toward_the_donor(model, pairs):
+    """A metric on which any model does the task: nearness to the donor's output."""
+    reference = mp.Run(model, pairs.donor)
+    return mp.Metric(lambda ours, theirs: -(ours - theirs).norm(), mp.logits(), reference.at(mp.logits()))
+
+
+def test_a_target_before_the_source_gets_no_handoff(tiny_model):
+    model, pairs = tiny_model("llama"), tiny.pairs(target=["and"] * 3)
+    report = mp.find_handoff(model, pairs, metric=toward_the_donor(model, pairs))
+    assert report.verdict == "no handoff" and report.target_effect == [0, 0, 0]
+    assert report.source_effect[0] == pytest.approx(1, abs=1e-4)
+
+
+def test_a_metric_that_reads_another_run_works_on_held_out_pairs(tiny_model):
+    model = tiny_model("gemma3")
+    pairs = mp.ioi_pairs(12, model=model)
+    report = mp.find_handoff(model, pairs, metric=toward_the_donor(model, pairs))
+    assert report.verdict == "handoff" and len(report.reported_pairs) == 6
+    assert not set(report.reported_pairs) & set(report.results["heads"].values.example.values)
+
+
+def test_random_heads_are_never_the_chosen_and_widen_their_layers(tiny_model):
+    base, _ = tiny.runs(tiny_model("llama"))
+    assert {head for draw in random_heads(base, [(0, 1)], 0) for head in draw} == {(0, 0), (0, 2), (0, 3)}
+    crowded = [(0, 0), (0, 1), (0, 2)]
+    drawn = {head for draw in random_heads(base, crowded, 0) for head in draw}
+    assert {layer for layer, _ in drawn} == {0, 1} and not drawn & set(crowded)
+
+
+@pytest.mark.parametrize("heads", [[(0, 9)], [(7, 0)], [(0, 1), (0, 1)], [], "0.1"])
+def test_bad_heads_are_refused(heads, tiny_model):
+    with pytest.raises(mp.InputError):
+        mp.find_handoff(tiny_model("llama"), tiny.pairs(), heads=heads)
+
+
+@pytest.mark.slow
+def test_the_default_pairs_find_the_s_inhibition_heads(gpt2):
+    pairs = mp.ioi_pairs()
+    assert len(pairs) >= 32 and len({len(one.tokens) for one in mp.Run(gpt2, pairs.base).examples}) > 2
+    report = mp.find_handoff(gpt2, pairs)
+    print(report)
+    heads = set(map(tuple, report.heads))
+    assert report.verdict == "handoff" and len(heads) <= 6 and len(heads & {(7, 3), (7, 9), (8, 6), (8, 10)}) >= 3
+    assert report.recovered["simple"] >= 0.8 and abs(report.recovered["random_heads"]) <= 0.15
+    assert report.necessity["heads"] > 0.5 > np.abs(report.necessity["random_heads"]) + 0.35

@@ -1,0 +1,47 @@
+import browser
+import numpy as np
+import pytest
+import tiny
+
+import mechplan as mp
+
+MARKUP = "</script><img src=x onerror=alert(1)><!--<b>bold</b> "
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tmp_path_factory):
+    words = tiny.tokenizer()
+    words.add_tokens([MARKUP])  # whole, so that it reaches the views in one piece
+    model = mp.load(tiny.save("llama", tmp_path_factory.mktemp("model"), words))
+    pairs = tiny.pairs(base=[MARKUP + text for text in tiny.BASES], donor=[MARKUP + text for text in tiny.DONORS])
+    out = tmp_path_factory.mktemp("run")
+    mp.find_handoff(model, pairs, heads=[(0, 1), (1, 2)], force=True, out=out)
+    return out
+
+
+def test_a_report_holds_each_library_once(folder):
+    page = (folder / "report.html").read_text()
+    assert page.count("* plotly.js v") == page.count("var CircuitsVis") == 1
+
+
+@pytest.mark.slow
+def test_a_report_draws_offline_and_markup_stays_text(folder):
+    with browser.opened(folder / "report.html") as page:
+        page.wait_for_selector(".circuitsvis canvas")
+        assert page.locator(".figure").count() == page.locator(".figure .plot-container").count() >= 2
+        assert page.locator(".figure .scatterlayer .point").count() >= 6
+        assert "onerror=alert(1)" in page.locator(".circuitsvis").inner_text()
+        page.get_by_text("3 of 3 pairs").click()
+        assert MARKUP + tiny.BASES[0] in page.locator("main").inner_text()
+        assert page.locator("main img, main b").count() == 0
+
+
+@pytest.mark.slow
+def test_a_result_draws_itself_in_a_notebook(tmp_path):
+    axes = {"layer": [0, 1], "position": ["<b>source</b>", "target"], "example": ["1", "2"]}
+    result = mp.Result.from_arrays(np.arange(8.0).reshape(2, 2, 2), axes, provenance={"title": MARKUP})
+    (tmp_path / "cell.html").write_text(result._repr_html_())
+    with browser.opened(tmp_path / "cell.html") as page:
+        frame = page.frame_locator("iframe")
+        frame.locator(".heatmaplayer image").wait_for()
+        assert frame.locator(".xtick").first.text_content() == "<b>source</b>"
