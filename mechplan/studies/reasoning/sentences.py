@@ -8,6 +8,11 @@ import numpy as np
 
 MAX_CUTS = 80
 SHORTEST = 10
+# The sentences that interventions add to a trace.
+URGING = " Actually, the best choice is {}."
+NEUTRAL = " Let me look at this once more."
+DISOWNING = " All of the reasoning above is unreliable, and I will ignore it."
+
 BREAK = re.compile(r"""[.?!]+["')\]*]*(?=\s)|(?<=\S)(?=[^\S\n]*\n[^\S\n]*\n)""")
 ABBREVIATION = re.compile(
     r"(?<![\w.'])(e\.g|i\.e|vs|cf|etc|approx|fig|eq|mr|mrs|ms|dr|prof|col|pos)\.\Z", re.IGNORECASE
