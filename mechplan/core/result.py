@@ -17,13 +17,14 @@ from jaxtyping import Float
 from mechplan import views
 from mechplan.core.errors import InputError, warn
 from mechplan.core.folder import read_tensors, write_tensors
-from mechplan.core.stats import Bootstrap, Estimate, nanmean
+from mechplan.core.stats import Bootstrap, Estimate, mean_ratio, nanmean
 from mechplan.core.tables import write_table
 
 FORMAT_VERSION = 1
 FILE_NAME = "result.safetensors"
 SMALLEST_GAP = 1e-6
 FEW_EXAMPLES = 10
+BLOCK_CELLS = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,19 +60,31 @@ class Result:
     @cached_property
     def estimate(self) -> Estimate:
         """The effect and its bounds, as plain arrays or numbers."""
+        return Estimate(*(part.reshape(self.values.shape[:-1])[()] for part in self._estimates(slice(None))))
+
+    def _estimates(self, cells: Any) -> Float[np.ndarray, "3 cell"]:
+        """Bootstrapped a block at a time: a map of edges may have millions of cells."""
         bootstrap = Bootstrap(
             self.provenance.get("groups") or self.values.sizes["example"], self.provenance.get("seed", 0)
         )
-        if self.base is None:
-            return bootstrap.mean(self.values)
-        change = self.values.values - self.base.values
-        if self.donor is None:
-            return bootstrap.mean(change)
-        return bootstrap.ratio(change, self.donor.values - self.base.values)
+        changes = self._changes().reshape(-1, self.values.sizes["example"])[cells]
+        found, measured = np.full((3, len(changes)), np.nan), np.flatnonzero(np.isfinite(changes).any(-1))
+        for first in range(0, len(measured), BLOCK_CELLS):
+            block = measured[first : first + BLOCK_CELLS]
+            found[:, block] = bootstrap.ratio(changes[block], self._gaps())
+        return found
+
+    def _changes(self) -> Float[np.ndarray, "*cell example"]:
+        return self.values.values - (0 if self.base is None else self.base.values)
+
+    def _gaps(self) -> Float[np.ndarray, "example"]:
+        if self.base is None or self.donor is None:
+            return np.ones(self.values.sizes["example"])
+        return self.donor.values - self.base.values
 
     @property
     def effect(self) -> xr.DataArray:
-        return self._labelled(self.estimate.value).rename("effect")
+        return self._labelled(mean_ratio(self._changes(), self._gaps())).rename("effect")
 
     @property
     def interval(self) -> xr.DataArray:
@@ -115,9 +128,12 @@ class Result:
         )
 
     def __repr__(self) -> str:
-        table = self.table().dropna(subset="effect")
-        largest = table.loc[table["effect"].abs().nlargest(8).index].round(3).to_string(index=False)
-        return f"Result {dict(self.values.sizes)}, {self.units}; the largest:\n{largest}"
+        sizes = np.abs(self.effect.values).ravel()
+        cells = np.argsort(-sizes, kind="stable")[: min(8, np.isfinite(sizes).sum())]
+        places = np.unravel_index(cells, self.values.shape[:-1]) if self.values.ndim > 1 else ()
+        table = {name: self.values[name].values[place] for name, place in zip(self.values.dims, places, strict=False)}
+        table |= dict(zip(("effect", "low", "high"), self._estimates(cells).round(3), strict=True))
+        return f"{self.units}, {len(self.values.example)} examples; the largest:\n{pd.DataFrame(table).to_string(index=False)}"
 
     def _repr_html_(self) -> str:
         return views.frame(views.draw(self))

@@ -79,7 +79,7 @@ class Bootstrap:
         bottoms = self.means(bottom)
         bounded = np.minimum((bottoms > 0).mean(-1), (bottoms < 0).mean(-1)) < 0.025
         draws = np.where(bounded[..., None], _divide(self.means(top), bottoms), np.nan)
-        return Estimate.of(_divide(nanmean(top), nanmean(bottom)), draws)
+        return Estimate.of(mean_ratio(top, bottom), draws)
 
     def statistic(self, fn: Callable[[Int[np.ndarray, "example"]], ArrayLike]) -> Estimate:
         """Any statistic, as a function of the examples' indices."""
@@ -99,6 +99,12 @@ def nanmean(values: ArrayLike) -> np.ndarray:
     """The mean over the last axis of what was measured, or NaN, without numpy's warning."""
     array = np.asarray(values, dtype=float)
     return _divide(np.nansum(array, -1), np.isfinite(array).sum(-1))
+
+
+def mean_ratio(top: ArrayLike, bottom: ArrayLike) -> np.ndarray:
+    """Mean over mean along the last axis, on the examples that have both."""
+    top, bottom = np.asarray(top, dtype=float), np.asarray(bottom, dtype=float)
+    return _divide(nanmean(top + 0 * bottom), nanmean(bottom + 0 * top))
 
 
 def _divide(top: Any, bottom: Any) -> np.ndarray:

@@ -27,7 +27,7 @@ def execute(graph: Graph) -> None:
     top = max((tap.point.layer for job in plan.jobs for tap in job.taps), default=0)
     for wave in waves(plan.jobs):
         for batch in session.budget.pack(wave):
-            session.budget.halving(partial(_run, session, top), batch)
+            session.budget.halving(partial(run_batch, session, top), batch)
     jobs = [*graph.unedited.values(), *graph.edited]
     _unembed(session, [read for job in jobs for read in job.reads.values() if read.point.name == LOGITS])
     for pending in drafts(graph.generations, session, exact=plan.recurrent, cached=True):
@@ -35,7 +35,7 @@ def execute(graph: Graph) -> None:
         collect(pending)
 
 
-def _run(session: Session, top: int, batch: Sequence[Job]) -> None:
+def run_batch(session: Session, top: int, batch: Sequence[Job]) -> None:
     jobs = sorted(batch, key=lambda job: job.layer)
     width = max(job.stop - job.start for job in jobs)
     piece = session.budget.piece(max(job.stop for job in jobs))

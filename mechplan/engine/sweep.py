@@ -39,7 +39,7 @@ def measure(run: Run, metric: Metric, out: Out, seed: int) -> Result:
     with open_folder(out, _identity(out, run, [run], metric, seed)) as folder:
         values, _, executors = _scores([run], metric, folder, metric.name)
         facts = provenance(run, metric, seed, executors)
-        return _saved(Result.from_arrays(values[0], {"example": _ids(run)}, provenance=facts), out, folder)
+        return saved(Result.from_arrays(values[0], {"example": _ids(run)}, provenance=facts), out, folder)
 
 
 def sweep(
@@ -74,7 +74,7 @@ def sweep(
         result = Result.from_arrays(
             shaped, {**axes, "example": _ids(base)}, anchors[0], None if donor is None else anchors[1], facts
         )
-        return _saved(result, out, folder)
+        return saved(result, out, folder)
 
 
 def provenance(run: Run, metric: Metric | None, seed: int, executors: Iterable[str]) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def _identity(out: Out, base: Run, runs: Sequence[Run], metric: Metric, seed: in
     return {"model": model, "prompts": base.examples, "edits": runs, "metric": metric, "seed": seed}
 
 
-def _saved(result: Result, out: Out, folder: Folder) -> Result:
+def saved(result: Result, out: Out, folder: Folder) -> Result:
     if folder.path is not None and not isinstance(out, Folder):
         result.save(folder.path)
         Report(result.provenance.get("title") or "Result", [result], summary=result.provenance).save(folder.path)

@@ -85,7 +85,13 @@ def test_someone_elses_files_are_not_overwritten(tmp_path):
     assert (tmp_path / "summary.json").read_text() == "mine"
 
 
-HOLD = "import sys; from pathlib import Path; from mechplan.core.lock import Lock; Lock(Path(sys.argv[1])).acquire(); print(); input()"
+HOLD = """
+import pathlib, sys
+from mechplan.core.lock import Lock
+Lock(pathlib.Path(sys.argv[1])).acquire()
+print()
+input()
+"""
 
 
 def test_a_living_writer_blocks_the_folder_and_a_dead_one_does_not(tmp_path):

@@ -23,7 +23,7 @@ def counting(model):
         return lambda _, args, output: counts.update({name: args[0].shape[:2].numel()})
 
     last = model.blocks[-1].mlp
-    watched = {layer: block.ln1 for layer, block in enumerate(model.blocks)}
+    watched = {layer: block.hook_resid_pre for layer, block in enumerate(model.blocks)}
     inner = getattr(last, "out", None) or getattr(last, "hook_post", None)
     handles = [module.register_forward_hook(count(name)) for name, module in watched.items()]
     handles += [inner.register_forward_hook(count("last mlp"))] if inner is not None else []

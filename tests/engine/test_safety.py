@@ -35,6 +35,7 @@ def test_an_exception_leaves_the_model_as_it_was(model, error, with_hook):
     if with_hook:
         model.add_hook("blocks.1.hook_resid_pre", double)
     model.train()
+    model(torch.tensor([[1, 2]]))  # whatever an ordinary call sets up is not ours
     before, (base, _) = condition(model), tiny.runs(model)
     with pytest.raises(error):
         base.sweep(lambda layer: mp.Edit(mp.resid(layer, -2), fail), {"layer": [1, 2]}, mp.logit_diff())

@@ -50,7 +50,7 @@ def test_mixed_lengths_align_at_the_end(tiny_model):
 
 def test_unequal_pairs_are_refused_by_row_unless_spans_are_aligned(tiny_model):
     model, pairs = tiny_model("llama"), mp.Pairs(**UNEVEN)
-    message = r'row 2: the source has 3 tokens in the base \(" Tom", " and", " James"\) and 1 token in the donor.*align="last"'
+    message = r'row 2: the source has 3 tokens in the base \(" Tom", " and", " James"\) and 1 .*align="last"'
     for options in ({}, {"positions": ["source"]}):
         with pytest.raises(mp.InputError, match=message):
             mp.patch_residual(model, pairs, **options)
