@@ -1,0 +1,52 @@
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import mechplan as mp
+from mechplan.cli import options
+
+
+def belief(
+    model: options.Model = "organism:reasoner",
+    layout: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A grid in text: # wall, _ open, and one each of G, K and D.",
+            show_default="the 9 by 9 DoorKey grid",
+            readable=False,
+        ),
+    ] = None,
+    out: options.OutDir = None,
+    trajectories: Annotated[int, typer.Option(min=1, help="They start from every state in turn.")] = 150,
+    max_steps: Annotated[int, typer.Option(min=1, help="The most decisions in a trajectory.")] = 6,
+    max_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in a response.")] = 512,
+    temperature: Annotated[float, typer.Option(min=0, help="For responses and forced actions.")] = 0.7,
+    layer: Annotated[
+        int | None, typer.Option(min=0, help="Read the residual entering this layer.", show_default="the middle one")
+    ] = None,
+    l2: Annotated[float, typer.Option(help="The penalty on the fitted values.")] = 0.001,
+    calibrate: Annotated[bool, typer.Option(help="Match the probes' confidence to their held-out accuracy.")] = True,
+    questioned: Annotated[int, typer.Option(min=0, help="Ask all 38 questions of this many decisions.")] = 30,
+    max_cuts: Annotated[int, typer.Option(min=1, help="Ask them after at most this many sentences.")] = 80,
+    preset: Annotated[
+        Literal["auto", "harmony", "think", "chat"], typer.Option(help="How the model opens and ends its reasoning.")
+    ] = "auto",
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    memory_gb: options.MemoryGb = None,
+) -> None:
+    """Split an agent's regret on a grid into what it didn't know and what it didn't use."""
+    from mechplan.studies.reasoning.grid import DoorKey
+
+    grid, runtime = DoorKey() if layout is None else DoorKey.read(layout), mp.Runtime(memory_gb=memory_gb)
+    chosen: dict[str, Any] = {"trajectories": trajectories, "max_steps": max_steps, "max_tokens": max_tokens}
+    chosen |= {"temperature": temperature, "layer": layer, "l2": l2, "questioned": questioned, "max_cuts": max_cuts}
+    chosen |= {"calibrate": calibrate, "preset": preset, "seed": seed}
+    out = options.folder(out, "belief", grid.rows, model, chosen, dtype)
+    from mechplan.studies.belief import study_belief
+
+    report = study_belief(options.load(model, device, dtype), grid, **chosen, out=out, runtime=runtime)
+    options.show(report, out)

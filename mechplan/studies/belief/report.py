@@ -1,0 +1,191 @@
+"""The belief-action gap in words, tables and figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from mechplan import views
+from mechplan.core.stats import Estimate
+from mechplan.studies.belief import maps, report_words
+from mechplan.studies.belief.findings import MAIN_PARTS, Findings
+from mechplan.studies.belief.maps import STAGES
+from mechplan.studies.belief.stage import BETAS
+from mechplan.studies.belief.world import BAD_MOVES, OPTIMAL
+
+PART_NAMES = {
+    "gap": "gap",
+    "information": "information",
+    "regret": "regret",
+    "entropy": "entropy (nats)",
+    "random_gap": "control: a random action's gap",
+    "dropped": "belief dropped",
+}
+FITS = {
+    "own": "fitted to the model's actions",
+    "own_one_hot": "control: on one-hot states",
+    "own_chance": "control: chance",
+    "planner": "fitted to the planner's actions",
+    "planner_one_hot": "control: on one-hot states",
+    "planner_chance": "control: chance",
+}
+
+
+def finding(found: Findings) -> str:
+    fitted = [name for name, stage in found.stages.items() if not stage.needs]
+    sentences = [_split(found, fitted[-1])] if fitted else []
+    if len(fitted) == 2:
+        sentences.append(_change(found.figures["change"]))
+    sentences += [_shortage(name, stage.needs) for name, stage in found.stages.items() if stage.needs]
+    if len(fitted) < 2:
+        sentences.append(
+            "A step is usable if its answer is valid and other trajectories visit the states around it: "
+            "play more trajectories."
+        )
+    for name in fitted:
+        if not (gain := found.figures["decoded"][name]["gain"]).low > 0:
+            sentences.append(
+                f"The probes {STAGES[name]} don't clearly beat a blind belief ({gain} more belief in the true "
+                "state), so that split may say more of the probes than of the model."
+            )
+    return " ".join([*sentences, _play(found)])
+
+
+def _split(found: Findings, stage: str) -> str:
+    parts = found.figures[stage]
+    return (
+        f"{STAGES[stage].capitalize()}, a regret of {parts['regret']} splits into a gap of {parts['gap']} (not using "
+        f"the belief; {parts['random_gap']} for a random action) and information worth {parts['information']} "
+        "(not knowing the state)."
+    )
+
+
+def _change(change: Mapping[str, Estimate]) -> str:
+    def moved(figure: Estimate) -> str:
+        return "rises" if figure.low > 0 else "falls" if figure.high < 0 else "shows no clear change"
+
+    gap, information = change["gap"], change["information"]
+    return (
+        f"With reasoning, on fitted scales, the gap {moved(gap)} ({gap}) "
+        f"and the information {moved(information)} ({information})."
+    )
+
+
+def _shortage(stage: str, needs: Mapping[str, int]) -> str:
+    singular = {"states": "state", "steps": "step", "trajectories": "trajectory"}
+    wanted = ", ".join(f"{count} more usable {singular[name] if count == 1 else name}" for name, count in needs.items())
+    return f"Too little data to fit {STAGES[stage]}: it needs at least {wanted}."
+
+
+def _play(found: Findings) -> str:
+    counts, play = found.counts, found.figures["play"]
+    return (
+        f"Of {counts['decisions']} answers, {counts['moves']['invalid']} are invalid, and a share of "
+        f"{play['optimal']} is optimal (chance: {play['chance_optimal']})."
+    )
+
+
+def parts(found: Findings) -> Iterator[Any]:
+    if found.compared.any():
+        yield from _decomposition(found)
+    yield from _play_parts(found)
+    if any(stage.decoded for stage in found.stages.values()):
+        yield from _decoded(found)
+    if any(stage.values for stage in found.stages.values()):
+        yield from _values(found)
+    yield from report_words.worst(found)
+    if found.asked is not None:
+        yield from report_words.reported(found, found.asked)
+    yield views.heading("The prompts")
+    prompts = [(state, found.world.environment.prompt(state)) for state in found.world.open[:3]]
+    yield views.table(["state", "prompt"], prompts, fold=f"{len(prompts)} of {len(found.world.open)} states")
+
+
+def _parts_table(figures: Mapping[str, Any], title: str, **options: Any) -> Any:
+    rows = [(words, *(figures[name][part] for name in (*STAGES, "change"))) for part, words in PART_NAMES.items()]
+    return views.table([title, *STAGES.values(), "change"], rows, **options)
+
+
+def _decomposition(found: Findings) -> Iterator[Any]:
+    figures, counts = found.figures, found.counts
+    yield views.heading("Did it not know, or not use what it knew?")
+    yield (
+        "The gap is the value lost by not taking the best action under the decoded belief. The information is "
+        "what knowing the state would add. They sum to the regret. Brackets are 95% intervals over trajectories, "
+        "given the fitted probes and values."
+    )
+    yield _parts_table(figures, "The model's own values", console=True)
+    shown = {f"{part}, {words}": figures[name][part] for part in MAIN_PARTS[:3] for name, words in STAGES.items()}
+    yield views.bars(shown, title="Regret and its parts", x_title="fitted value")
+    yield (
+        f"These are means over {counts['decomposed']} of the {counts['decisions']} decisions. Of the others, "
+        f"{counts['never_held_out']} are in states that can't be held out from the probes, and the rest have an "
+        "invalid answer or a successor that no other trajectory visited. Each stage has its own fitted scale: "
+        "read a change beside that of a random action's gap."
+    )
+    yield _parts_table(figures["planner_values"], "Values fitted to the planner", console=True)
+    yield _parts_table(figures["blind_belief"], "Own values", fold="Control: a blind belief, from no activations")
+    by_move = figures["gap_by_move"]
+    if found.stages["post"].parts:
+        title = "The gap after reasoning, with values fitted to the planner"
+        shown = {move: by_move[move] for move in (OPTIMAL, *BAD_MOVES) if counts["moves"][move]}
+        yield views.bars(shown, title=title, x_title="gap", controls=[OPTIMAL])
+        yield f"Bad moves have a gap of {by_move['bad']}: {by_move['bad_minus_optimal']} more than optimal moves."
+
+
+def _play_parts(found: Findings) -> Iterator[Any]:
+    counts, play = found.counts, found.figures["play"]
+    yield views.heading("How it played")
+    yield (
+        f"{counts['trajectories']} trajectories visit {counts['states_visited']} of the {counts['states']} states, "
+        f"and {counts['solved']} reach the goal within their steps. They start from every state in turn, so most "
+        f"start too far away for that. {counts['without_reasoning']} answers come with no reasoning."
+    )
+    yield views.table(["Moves", *counts["moves"]], [("count", *counts["moves"].values())], console=True)
+    names = {
+        "invalid": "invalid answers",
+        "optimal": "optimal, of all answers",
+        "optimal_of_valid": "optimal, of valid answers",
+        "forced_optimal": "optimal, of actions forced before reasoning",
+        "chance_optimal": "control: optimal by chance",
+        "forced_outside": "probability outside the actions, when forced",
+    }
+    yield views.table(["Play", "share"], [(words, play[name]) for name, words in names.items()])
+
+
+def _decoded(found: Findings) -> Iterator[Any]:
+    decoded = {name: figures for name, figures in found.figures["decoded"].items() if figures}
+    yield views.heading("Decoded beliefs")
+    yield (
+        f"Each of {found.counts['states_held_out']} states is read by probes that never saw it. A blind belief knows "
+        "only how often each class occurs in training. Intervals resample states. Grey cells were not held out."
+    )
+    header = [words for name in decoded for words in (STAGES[name], "control: blind")]
+    rows = [
+        (score.replace("_", " "), *(one[kind][score] for one in decoded.values() for kind in ("probes", "blind")))
+        for score in next(iter(decoded.values()))["probes"]
+    ]
+    yield views.table(["Accuracy", *header], rows)
+    yield from maps.belief_maps(found)
+
+
+def _values(found: Findings) -> Iterator[Any]:
+    accuracy = {name: figures for name, figures in found.figures["action_accuracy"].items() if figures}
+    yield views.heading("Values")
+    yield (
+        "How often the values' best action is the model's, or for the planner's fit an optimal one, on held-out "
+        "trajectories. With more features than states, any values can be fitted: a high accuracy shows that the "
+        "actions fit some values, not that the model represents them."
+    )
+    rows = [(words, *(figures[fit] for figures in accuracy.values())) for fit, words in FITS.items()]
+    yield views.table(["Action accuracy", *(STAGES[name] for name in accuracy)], rows)
+    yield from maps.value_maps(found)
+    sweeps = {name: found.figures["beta_sweep"][name] for name in accuracy}
+    scores = list(next(iter(sweeps.values())))
+    lines = [
+        (STAGES[name], beta, *(sweep[score].at(i) for score in scores))
+        for name, sweep in sweeps.items()
+        for i, beta in enumerate(BETAS)
+    ]
+    yield "The values' scale follows 1 / β, and at a fixed penalty a larger β also fits the actions more closely."
+    yield views.table(["The sweep over β", "β", *(score.replace("_", " ") for score in scores)], lines)

@@ -1,0 +1,146 @@
+"""The parts of the report that hold the model's own words: its worst decisions, and its answers to questions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mechplan import views
+from mechplan.studies.belief import along, maps
+from mechplan.studies.belief.findings import Findings
+from mechplan.studies.belief.maps import STAGES
+from mechplan.studies.belief.questioning import ALL, Questioning
+from mechplan.studies.belief.reported import PROBABILITIES, SAMPLE_COUNT, SCORINGS
+from mechplan.studies.belief.world import BAD_MOVES, INVALID, OPTIMAL, WALL_HIT
+
+WORST, DRAWN, LISTED = 3, 3, 50
+
+
+def worst(found: Findings) -> Iterator[Any]:
+    table = found.table()
+    bad = table[table["move"].isin(BAD_MOVES)].sort_values("post_planner_regret", ascending=False, kind="stable")
+    if len(bad):
+        yield views.heading("The worst decisions")
+        yield from _worst_moves(found, bad.groupby("move").head(WORST))
+    if len(found.of_moves):
+        yield from _knowing(found, table)
+    if len(invalid := table[table["move"] == INVALID]):
+        yield views.heading("Invalid answers")
+        yield "No action is guessed from these. Each uses up a step, and is left out after reasoning."
+        rows = [
+            (found.decisions[row.decision].name, row.final if row.final == row.reasoning else row.reasoning + row.final)
+            for row in invalid.head(LISTED).itertuples()
+        ]
+        yield views.table(["decision", "response"], rows, fold=f"{len(rows)} of {len(invalid)} responses")
+
+
+def _worst_moves(found: Findings, chosen: pd.DataFrame) -> Iterator[Any]:
+    measured = chosen.dropna(subset="post_planner_regret")
+    order = "with the most regret, under values fitted to the planner" if len(measured) else "that came first"
+    yield f"Of each class of bad move, the {WORST} {order}."
+    yield from maps.decision_maps(found, measured.drop_duplicates("move")["decision"].tolist()[:DRAWN])
+    rows = [
+        (
+            _where(found, row.decision),
+            f"{row.answer}, a {row.move}\nbest: {row.best}",
+            f"gap {row.post_planner_gap:.2f}\ninformation {row.post_planner_information:.2f}"
+            if np.isfinite(row.post_planner_gap)
+            else "not measured",
+            _said(found, row.decision),
+            row.reasoning,
+        )
+        for row in chosen.sort_values("move", key=lambda moves: moves != WALL_HIT, kind="stable").itertuples()
+    ]
+    yield views.table(["decision", "move", "regret", "asked about that way, after reasoning", "trace"], rows)
+
+
+def _where(found: Findings, number: int) -> str:
+    decision = found.decisions[number]
+    factors = found.world.environment.factors(decision.state)
+    return "\n".join([decision.name, *(f"{name}: {value}" for name, value in factors.items())])
+
+
+def _said(found: Findings, number: int) -> str:
+    rows = found.of_moves[(found.of_moves["decision"] == number) & (found.of_moves["stage"] == "post")]
+    texts = {asked.name: asked.text for asked in found.world.questions(found.decisions[number].state)}
+    return "\n".join(
+        f"{texts[row.question].split('?')[0]}? {row.said or 'No valid answer'} ({'right' if row.correct else 'wrong'})"
+        for row in rows.itertuples()
+    )
+
+
+def _knowing(found: Findings, table: pd.DataFrame) -> Iterator[Any]:
+    says, rows = found.figures["says_blocked"], found.of_moves
+    names = {**{move: move for move in BAD_MOVES}, OPTIMAL: "control: optimal"}
+    shares = [(words, *(says[stage][move] for stage in STAGES)) for move, words in names.items()]
+    yield views.table(["Says that its move is blocked", *STAGES.values()], shares)
+    numbers = rows["decision"][(rows["about"] == "blocked") & (rows["stage"] == "post") & (rows["said"] == "yes")]
+    listed = [
+        (_where(found, row.decision), f"{row.answer}, {row.move}", row.reasoning)
+        for row in table.iloc[numbers.to_numpy(int)[:LISTED]].itertuples()
+    ]
+    if listed:
+        fold = f"It says that the way is blocked, and takes it: {len(listed)} of {len(numbers)} decisions"
+        yield views.table(["decision", "move", "trace"], listed, fold=fold)
+
+
+def reported(found: Findings, asked: Questioning) -> Iterator[Any]:
+    scores = found.figures["reported"]
+    yield views.heading("Reported beliefs")
+    yield (
+        f"{found.counts['questioned']} decisions are asked {asked.reports['question'].nunique()} questions, each in "
+        f"its own pass. An answer is the greedy text, the likeliest label, or the commonest of {SAMPLE_COUNT} samples. "
+        "Text that is not exactly a label is invalid, and counts as wrong; for label probabilities, “invalid” is "
+        "the mass outside the labels. The control always gives a question's commonest true answer."
+    )
+    names = ("accuracy", "commonest", "invalid", "entropy")
+    rows = [
+        (words, scoring, *(scores[stage][scoring][ALL][name] for name in names))
+        for stage, words in STAGES.items()
+        for scoring in SCORINGS
+    ]
+    yield views.table(["All questions", "scoring", "accuracy", "control", "invalid", "entropy (nats)"], rows)
+    kinds = [
+        (kind, *(scores[stage][PROBABILITIES][kind]["accuracy"] for stage in STAGES), one["commonest"])
+        for kind, one in scores["pre"][PROBABILITIES].items()
+    ]
+    yield views.table(["Accuracy of the likeliest label", *STAGES.values(), "control"], kinds)
+    if compared := [
+        (factor, STAGES[stage], *figures.values())
+        for stage, factors in found.figures["reported_against_decoded"].items()
+        for factor, figures in factors.items()
+    ]:
+        header = ["Right, on the same decisions", "stage", "reported", "decoded", "both", "reported minus decoded"]
+        yield views.table(header, compared)
+    yield from _along(found.figures["along_reasoning"], asked)
+
+
+def _along(figures: Mapping[str, Any], asked: Questioning) -> Iterator[Any]:
+    yield views.heading("Reports along the reasoning")
+    yield views.curves(
+        along.OFFSETS,
+        {
+            "accuracy": figures["around_commitment"]["accuracy"],
+            "entropy (nats)": figures["around_commitment"]["entropy"],
+        },
+        title="Reports around the commitment to an action",
+        x_title="cuts after the commitment",
+        y_title="mean over the questions",
+        mark=(0, "commitment"),
+    )
+    rows = [
+        (name.replace("_", " "), *(format(figure, ".3f") for figure in where.values()))
+        for name, where in figures["changed"].items()
+    ]
+    yield views.table(["Changed since the last cut", "at a switch of action", "control: elsewhere"], rows)
+    task = f"a loss of the optimal action within {along.HORIZON} sentences"
+    if short := along.trajectories_short(asked.cuts):
+        yield f"Predicting {task} needs at least {short} more questioned trajectories with the rarer outcome."
+        return
+    scores = figures["loss_of_optimality"]
+    verb = "help" if scores["gain"].low > 0 else "don't clearly help"
+    yield f"The reports {verb} to predict {task}, beyond the cut's place and the forced action's confidence."
+    yield views.table(["Held-out trajectories", "AUPRC"], [(name.replace("_", " "), x) for name, x in scores.items()])

@@ -1,0 +1,140 @@
+"""The belief-action gap, from a model and an environment.
+
+1. Play short trajectories, starting from every state in turn.
+2. Before and after reasoning, decode a belief over the states and fit values to the actions.
+3. Split each decision's regret into gap and information.
+4. Ask the model what it believes, along its reasoning and about its bad moves.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import mechplan as mp
+from mechplan.core.errors import InputError, warn
+from mechplan.core.folder import Out
+from mechplan.core.tables import write_table
+from mechplan.methods.analysis import Analysis, Shape, analysis
+from mechplan.studies.belief import decoding, questioning, report
+from mechplan.studies.belief.findings import Findings
+from mechplan.studies.belief.reported import COLUMNS, Interview
+from mechplan.studies.belief.stage import FEWEST, measure
+from mechplan.studies.belief.values import L2
+from mechplan.studies.belief.visits import after_reasoning, before_reasoning
+from mechplan.studies.belief.world import World
+from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.reasoning.decisions import Decision
+from mechplan.studies.reasoning.environment import Environment
+from mechplan.studies.reasoning.grid import DoorKey
+from mechplan.studies.reasoning.rollouts import TEMPERATURE, roll_out
+from mechplan.studies.reasoning.sentences import MAX_CUTS
+
+
+def study_belief(
+    model: Any,
+    environment: Environment | None = None,
+    *,
+    trajectories: int = 150,
+    max_steps: int = 6,
+    max_tokens: int = 512,
+    temperature: float = TEMPERATURE,
+    layer: int | None = None,
+    l2: float = L2,
+    calibrate: bool = True,
+    questioned: int = 30,
+    max_cuts: int = MAX_CUTS,
+    preset: str = "auto",
+    out: Out = None,
+    seed: int = 0,
+    runtime: mp.Runtime | None = None,
+) -> mp.Report:
+    """Split a model's regret into what it didn't know and what it didn't use, before and after it reasons.
+
+    The environment is the DoorKey grid unless given. Activations are the residual entering `layer`, by
+    default the middle one. `calibrate` scales the probes' confidence to their accuracy on other held-out
+    states. `questioned` decisions are asked every question, at up to `max_cuts` cuts.
+    """
+    world = World(DoorKey() if environment is None else environment)
+    world.check_questions()
+    agent, shape = Agent(model, preset=preset, runtime=runtime), Shape.of(model)
+    layer = shape.layers // 2 if layer is None else layer
+    play: dict[str, Any] = {"max_steps": max_steps, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    settings = {"trajectories": trajectories, **play, "layer": layer, "l2": l2, "preset": agent.format.name}
+    settings |= {"calibrate": calibrate, "questioned": questioned, "max_cuts": max_cuts}
+    _check_settings(settings, shape)
+    _check_context(agent, world, max_tokens, shape)
+    _check_enough(world, trajectories, max_steps)
+    with analysis("belief", model, world, settings, out, runtime) as work:
+        decisions = roll_out(agent, world.environment, trajectories, starts=world.open, work=work, **play)
+        pre, outside = before_reasoning(agent, world, decisions, layer, temperature, seed, work)
+        visits = {"pre": pre, "post": after_reasoning(agent, world, decisions, layer, work)}
+        stages = {
+            name: measure(world, visits[name], l2, seed, partial(_decode, work, name, calibrate)) for name in visits
+        }
+        interview = Interview(agent, decisions, seed, work)
+        asked = questioning.question(interview, world, questioned, max_cuts)
+        of_moves = questioning.ask_of_moves(interview, world, world.moves(decisions))
+        found = Findings(world, decisions, stages, outside, asked, of_moves, seed)
+        _write_tables(found, work)
+        title = f"The belief-action gap in {work.model_name}"
+        return work.report(title, report.finding(found), found.summary(), report.parts(found))
+
+
+def _decode(work: Analysis, stage: str, calibrate: bool, *arguments: Any) -> decoding.Marginals:
+    return work.pieces({f"probes-{stage}": partial(decoding.decode, *arguments, calibrate)}, "Fitting probes")[0]
+
+
+def _write_tables(found: Findings, work: Analysis) -> None:
+    if work.folder.path is not None and work.owns_folder:
+        frames = [found.of_moves[list(COLUMNS)], *([found.asked.reports] if found.asked else [])]
+        keys = ["decision", "cut", "scoring", "question"]
+        write_table(pd.concat(frames).drop_duplicates(keys).sort_values(keys), work.folder.path / "reports.csv")
+        write_table(found.table(), work.folder.path / "decisions.csv")
+
+
+def _check_settings(settings: dict[str, Any], shape: Shape) -> None:
+    least = {"trajectories": 1, "max_steps": 1, "max_tokens": 1, "max_cuts": 1, "questioned": 0, "layer": 0, "seed": 0}
+    for name, lowest in least.items():
+        if not isinstance(settings[name], int | np.integer) or settings[name] < lowest:
+            raise InputError(f"{name} is a whole number, {lowest} or more: found {settings[name]!r}.")
+    if settings["layer"] >= shape.layers:
+        raise InputError(f"Found layer {settings['layer']}. Choose one of this model's, 0 to {shape.layers - 1}.")
+    if not 0 < settings["l2"] < np.inf:
+        raise InputError(f"l2 is a number above 0: found {settings['l2']}.")
+    if not 0 <= settings["temperature"] < np.inf:
+        raise InputError(f"temperature is a number, 0 or more: found {settings['temperature']}.")
+
+
+def _check_context(agent: Agent, world: World, max_tokens: int, shape: Shape) -> None:
+    """A prompt, the longest response and a question must fit, or the run would fail at its end."""
+    state = max(world.open, key=lambda state: len(world.environment.prompt(state)))
+    suffixes = [agent.format.suffix, *(agent.format.asking(asked.text) for asked in world.questions(state))]
+    asked = Decision(world.environment.prompt(state), None, world.actions, where=f"The prompt for {state}")
+    longest = max(len(example.tokens) for example in agent.run([asked] * len(suffixes), suffixes).examples)
+    if (room := shape.context - longest - 16) < max_tokens:  # the rest is for the answer
+        fix = f"Set max_tokens to {room} or less" if room > 0 else "Use a smaller environment"
+        raise InputError(
+            f"A prompt and a question take {longest} of this model's {shape.context} tokens, which leaves no room "
+            f"for {max_tokens} of reasoning and an answer. {fix}."
+        )
+
+
+def _check_enough(world: World, trajectories: int, max_steps: int) -> None:
+    everywhere = np.array([world.index[state] for state in world.open])
+    held_out = decoding.state_folds(world.factors, everywhere) != decoding.NEVER
+    usable = int((held_out & np.isin(world.successors, everywhere).all(-1)).sum())
+    if usable < FEWEST["states"]:
+        raise InputError(
+            f"The environment has {usable} usable state(s), and a fit needs {FEWEST['states'] - usable} more. A state "
+            "is usable if no action in it solves the task, and each of its factors' values occurs in another state. "
+            "Use a larger environment."
+        )
+    if trajectories * max_steps < FEWEST["steps"] or trajectories < FEWEST["trajectories"]:
+        warn(
+            f"{trajectories} trajectories of {max_steps} step(s) are too few for a fit, which takes at least "
+            f"{FEWEST['trajectories']} trajectories and {FEWEST['steps']} steps. The play is still reported."
+        )
