@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import mechplan as mp
+from mechplan.cli import agents, options
+from mechplan.studies import memory as study
+
+
+def memory(
+    trajectories: agents.Trajectories = None,
+    model: options.Model = agents.SMOLLM,
+    out: options.OutDir = None,
+    limit: agents.Limit = None,
+    bundle: Annotated[
+        Path | None,
+        typer.Option(help="Vote with these saved probes.", show_default="fit on other tasks", readable=False),
+    ] = None,
+    labels: agents.Labels = "rules",
+    min_tokens: Annotated[int, typer.Option(min=0, help="Vote only with this many tokens of candidates.")] = 1024,
+    max_tokens: Annotated[int, typer.Option(min=0, help="Past this context, compress whatever the vote.")] = 8192,
+    restore_tokens: Annotated[int, typer.Option(min=0, help="PaMER+'s budget for raw steps.")] = 512,
+    every: Annotated[int, typer.Option(min=1, help="Turns between the periodic policy's summaries.")] = 5,
+    summariser: Annotated[Literal["extractive", "llm"], typer.Option(help="llm needs an endpoint.")] = "extractive",
+    selector: Annotated[Literal["lexical", "llm"], typer.Option(help="llm needs an endpoint.")] = "lexical",
+    encoder: agents.Encoder = agents.ENCODER,
+    endpoint: agents.Url = None,
+    endpoint_model: agents.EndpointModel = None,
+    endpoint_tokens: agents.EndpointTokens = 256,
+    cache: agents.Cache = True,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    memory_gb: options.MemoryGb = None,
+) -> None:
+    """Replay agent runs under the PaMER controller and its baselines: tokens sent against evidence kept."""
+    runs = None if trajectories is None else study.read_trajectories(trajectories)
+    uses = {"--summariser llm": summariser == "llm", "--selector llm": selector == "llm"}
+    server = agents.endpoint(
+        endpoint, endpoint_model, endpoint_tokens, uses | {"--labels annotator": labels == "annotator"}
+    )
+    chosen = {
+        "limit": limit,
+        "every": every,
+        "policy": study.Policy(min_tokens, max_tokens, restore_tokens=restore_tokens),
+    }
+    chosen["labels"] = study.Annotator(server, cache) if labels == "annotator" else labels
+    if summariser == "llm":
+        chosen["summarise"] = study.LLMSummariser(server)
+    if selector == "llm":
+        chosen["select"] = study.LLMSelector(server)
+    runtime = mp.Runtime(memory_gb=memory_gb)
+    out = options.folder(out, "memory", runs, model, chosen, bundle, encoder, seed, dtype)
+    loaded = options.load(model, device, dtype)
+    chosen |= {"bundle": bundle and study.Bundle.load(bundle, loaded), "similarity": study.Similarity(encoder)}
+    options.show(study.study_memory(loaded, runs, **chosen, cache=cache, out=out, seed=seed, runtime=runtime), out)

@@ -1,0 +1,54 @@
+from typing import Annotated
+
+import typer
+
+import mechplan as mp
+from mechplan.cli import agents, options
+from mechplan.studies import memory
+
+
+def probe(
+    trajectories: agents.Trajectories = None,
+    model: options.Model = agents.SMOLLM,
+    out: options.OutDir = None,
+    limit: agents.Limit = None,
+    target: Annotated[
+        list[str] | None,
+        typer.Option(help="compress, recall, tool_call or one in the file. Repeat it.", show_default="all"),
+    ] = None,
+    labels: agents.Labels = "rules",
+    context: Annotated[
+        list[str] | None, typer.Option(help="Also read recent, retrieved or bank, which are slow. Repeat it.")
+    ] = None,
+    k: Annotated[
+        list[int] | None, typer.Option(min=1, help="Blocks to retrieve. Repeat to sweep.", show_default="5")
+    ] = None,
+    cap: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Tokens in a retrieved context. Repeat to sweep.", show_default="16384"),
+    ] = None,
+    distillation: Annotated[float, typer.Option(min=0, max=1, help="The weight of the Full probe's scores.")] = 0.5,
+    encoder: agents.Encoder = agents.ENCODER,
+    endpoint: agents.Url = None,
+    endpoint_model: agents.EndpointModel = None,
+    endpoint_tokens: agents.EndpointTokens = 256,
+    cache: agents.Cache = True,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    memory_gb: options.MemoryGb = None,
+) -> None:
+    """Read an agent's next action from a model's state, before it acts."""
+    runs = None if trajectories is None else memory.read_trajectories(trajectories, limit)
+    server = agents.endpoint(endpoint, endpoint_model, endpoint_tokens, {"--labels annotator": labels == "annotator"})
+    contexts = [*(context or []), *["retrieved"] * bool(k or cap)]
+    chosen = {"limit": limit, "targets": target or None, "contexts": contexts, "k": k or [5], "cap": cap or [16384]}
+    chosen |= {"labels": memory.Annotator(server, cache) if server else labels, "distillation": distillation}
+    runtime = mp.Runtime(memory_gb=memory_gb)
+    out = options.folder(out, "probe", runs, model, chosen, encoder, seed, dtype)
+    loaded = options.load(model, device, dtype)
+    similarity = memory.Similarity(encoder) if "retrieved" in contexts else None
+    _, report = memory.study_preaction(
+        loaded, runs, **chosen, similarity=similarity, cache=cache, out=out, seed=seed, runtime=runtime
+    )
+    options.show(report, out)

@@ -1,0 +1,119 @@
+"""The probes that a study fitted, saved with the name of the model that they read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mechplan.core.chat import Message
+from mechplan.core.errors import InputError, warn
+from mechplan.core.folder import Piece, read_tensors, write_tensors
+from mechplan.core.runtime import Runtime
+from mechplan.methods.probes import as_record, check_model, from_record, model_record
+from mechplan.studies.memory.conversation import Conversation
+from mechplan.studies.memory.features import Features
+from mechplan.studies.memory.formats import normalise
+from mechplan.studies.memory.heads import Head, majority
+
+FORMAT_VERSION = 1
+NAME = "probes.safetensors"
+
+Key = tuple[str, str]  # a target, and "full" or "recent"
+
+
+@dataclass(frozen=True, repr=False)
+class Bundle:
+    """For each target and context, a head from each split. All read the last token after the final norm.
+
+    `tasks` are those that the study saw, and `sources` says where each target's labels came from.
+    """
+
+    features: Features
+    heads: Mapping[Key, Sequence[Head]]
+    tasks: Sequence[str]
+    sources: Mapping[str, str]
+
+    def vote(self, messages: Sequence[Message]) -> bool:
+        """Whether three of the five Recent2 heads say to compress. Past the model's context, they don't."""
+        heads, tokens = self.heads_for("compress", "recent"), self._encode(messages, "recent")
+        if not self.features.fits(tokens):
+            warn("Recent2 is longer than the feature model's context, so only max_tokens can compress this request.")
+            return False
+        return bool(majority(heads, self.features.last([tokens]))[0])
+
+    def score(self, messages: Sequence[Message], target: str, context: str = "full") -> float:
+        """The heads' mean score for the action after these messages. It is not a calibrated probability."""
+        heads = self.heads_for(target, context)
+        state = self.features.last([self._encode(messages, context)])
+        return float(np.mean([head.scores(state) for head in heads]))
+
+    def heads_for(self, target: str, context: str) -> Sequence[Head]:
+        if (target, context) not in self.heads:
+            raise InputError(
+                f'The bundle has no heads for "{target}" in the context "{context}": it holds {self._held()}. '
+                f"Fit them with: mechplan probe --target {target}" + " --context recent" * (context == "recent")
+            )
+        return self.heads[target, context]
+
+    def _encode(self, messages: Sequence[Message], context: str) -> tuple[int, ...]:
+        conversation = Conversation.of(normalise(messages, "The request"))
+        return self.features.encode(conversation.recent() if context == "recent" else conversation.messages)
+
+    def _held(self) -> str:
+        return ", ".join(f"{target} ({context})" for target, context in self.heads) or "none"
+
+    def __repr__(self) -> str:
+        return f"Bundle({self._held()})"
+
+    def _identity(self) -> list[Any]:
+        return [self.heads, self.tasks]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        record = {**model_record(self.features.model), "tasks": self.tasks, "sources": self.sources}
+        record["heads"] = [[*key, len(heads)] for key, heads in self.heads.items()]
+        for number, heads in enumerate(self.heads.values()):
+            for index, head in enumerate(heads):
+                record |= head_record(head, f"{number}.{index}.")
+        write_tensors(Path(path).expanduser(), record, FORMAT_VERSION)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], model: Any, *, runtime: Runtime | None = None) -> Bundle:
+        """Open a bundle, or the one in a study's folder. It refuses any model but its own."""
+        path, record = read_bundle(path)
+        check_model(record, model, str(path))
+        try:
+            return cls(live(model, runtime), dict(_heads(record)), record["tasks"], record["sources"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is a damaged bundle ({error!r}). Run mechplan probe again.") from None
+
+
+def live(model: Any, runtime: Runtime | None = None) -> Features:
+    """For requests that are seen once: no cache, and no progress bar."""
+    return Features(model, cache=False, runtime=runtime or Runtime(progress=False))
+
+
+def read_bundle(path: str | PathLike[str]) -> tuple[Path, Piece]:
+    path = Path(path).expanduser()
+    path = path / NAME if path.is_dir() else path
+    record = read_tensors(path, FORMAT_VERSION)
+    if not {"heads", "signature"} <= record.keys():
+        raise InputError(f"{path} is not a probe bundle. Give the {NAME} that mechplan probe wrote.")
+    return path, record
+
+
+def _heads(record: Piece) -> Iterator[tuple[Key, list[Head]]]:
+    for number, (target, context, count) in enumerate(record["heads"]):
+        yield (target, context), [read_head(record, f"{number}.{index}.") for index in range(count)]
+
+
+def head_record(head: Head, prefix: str) -> Piece:
+    return {**as_record(head.probe, prefix), f"{prefix}choice": [head.threshold, head.validation]}
+
+
+def read_head(record: Piece, prefix: str) -> Head:
+    return Head(from_record(record, prefix), *record[f"{prefix}choice"])

@@ -1,0 +1,144 @@
+"""A model's states at decision points, cached on disk.
+
+1. Prompts that are each a token prefix of the next form a chain, and one causal pass gives all of them.
+   A template that rewrites earlier turns breaks the chain, and then each prompt is read on its own.
+2. A chain is read in stretches between its prompts' ends. Their running sums give the means.
+3. Chains go to the engine together, so that it computes the start that they share once for each batch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from tqdm.auto import tqdm
+
+import mechplan as mp
+from mechplan.core.chat import Message, render_chat
+from mechplan.core.errors import InputError
+from mechplan.core.fingerprint import weights_digest
+from mechplan.core.folder import read_tensors, write_tensors
+from mechplan.core.tokens import Tokens, common_prefix
+from mechplan.methods.analysis import Shape
+from mechplan.studies.memory.cache import Cache, cache_folder
+from mechplan.studies.memory.conversation import counter, text_of
+
+FORMAT_VERSION = 1
+POOLINGS = ("last", "mean")
+BATCH = 64  # prompts or chains handed to the engine at once
+
+States: TypeAlias = Float[np.ndarray, "prompt pooling layer width"]
+
+
+class Chain(NamedTuple):
+    """A prompt, and the lengths of those that it starts with, its own last."""
+
+    tokens: Tokens
+    ends: tuple[int, ...]
+
+
+def chains(prompts: Iterable[Tokens]) -> list[Chain]:
+    found: list[Chain] = []
+    for tokens in prompts:
+        goes_on = found and len(tokens) > found[-1].ends[-1] and tokens[: found[-1].ends[-1]] == found[-1].tokens
+        found.append(Chain(tokens, (*(found.pop().ends if goes_on else ()), len(tokens))))
+    return found
+
+
+@dataclass
+class Features:
+    """Reads a model. The last of the layers is the state after the final norm."""
+
+    model: Any
+    cache: Cache = True
+    runtime: mp.Runtime | None = None
+
+    def __post_init__(self) -> None:
+        self.run = mp.Run(self.model, [[0]], runtime=self.runtime)
+        self.encoder = self.run.examples[0].encoder
+        if self.encoder.tokenizer is None:
+            raise InputError("This model has no tokenizer, so it can't read conversations. Use one that has.")
+        self.shape, self.weights = Shape.of(self.model), weights_digest(self.model)
+        self.count = counter(self.encoder.tokenizer)
+        self.dtype = str(next(self.model.parameters()).dtype).removeprefix("torch.")
+        self.folder, self.progress = cache_folder(self.cache), self.runtime is None or self.runtime.progress
+
+    def encode(self, messages: Sequence[Message], where: str = "The request") -> Tokens:
+        """The messages as the model reads them, about to answer. A model with no chat template gets plain text."""
+        tokenizer = self.encoder.tokenizer
+        text = (
+            render_chat(tokenizer, messages, where) if tokenizer.chat_template else f"{text_of(messages)}\nassistant:"
+        )
+        return self.encoder.encode(text.encode(errors="replace").decode(), where)[0]
+
+    def fits(self, tokens: Tokens) -> bool:
+        return len(tokens) <= self.shape.context
+
+    def layers(self, wanted: Sequence[Chain]) -> Iterator[States]:
+        """For each chain, its prompts' states in every layer, under both poolings."""
+        return self._cached("layers", wanted, self._read_layers)
+
+    def last(self, prompts: Sequence[Tokens]) -> Float[np.ndarray, "prompt width"]:
+        """Each prompt's last token after the final norm."""
+        states = list(self._cached("last", [Chain(tokens, (len(tokens),)) for tokens in prompts], self._read_last))
+        return np.stack(states) if states else np.zeros((0, self.shape.width), np.float32)
+
+    def _cached(self, kind: str, wanted: Sequence[Chain], read: Any) -> Iterator[np.ndarray]:
+        hidden = not self.progress
+        with tqdm(desc="Features", total=len(wanted), unit="pass", disable=hidden, leave=False, delay=1) as bar:
+            for first in range(0, len(wanted), BATCH):
+                batch = wanted[first : first + BATCH]
+                known = {chain: self._load(kind, chain) for chain in batch}
+                missing = [chain for chain, states in known.items() if states is None]
+                bar.update(len(batch) - len(missing))
+                for chain, states in zip(missing, read(missing) if missing else (), strict=True):
+                    known[chain] = self._save(kind, chain, states)
+                    bar.update()
+                yield from (known[chain] for chain in batch)  # type: ignore[misc]
+
+    def _path(self, kind: str, chain: Chain) -> Path | None:
+        key = hashlib.sha256(np.array([len(chain.ends), *chain.ends, *chain.tokens], "<i8").tobytes()).hexdigest()
+        return self.folder and self.folder / "features" / f"{self.weights}-{self.dtype}" / kind / f"{key}.safetensors"
+
+    def _load(self, kind: str, chain: Chain) -> np.ndarray | None:
+        try:
+            return read_tensors(path, FORMAT_VERSION).get("states") if (path := self._path(kind, chain)) else None
+        except InputError:  # missing or damaged, and so computed again
+            return None
+
+    def _save(self, kind: str, chain: Chain, states: torch.Tensor) -> np.ndarray:
+        array = states.float().cpu().numpy().copy()
+        if path := self._path(kind, chain):
+            write_tensors(path, {"states": array}, FORMAT_VERSION)
+        return array
+
+    def _read_last(self, wanted: Sequence[Chain]) -> Iterator[torch.Tensor]:
+        return (state[0] for (state,) in self.run.on([chain.tokens for chain in wanted]).stream(mp.final()))
+
+    def _read_layers(self, wanted: Sequence[Chain]) -> Iterator[torch.Tensor]:
+        # The start that all share is read once, and each chain only from there on.
+        start = min(min(common_prefix(wanted[0].tokens, chain.tokens), chain.ends[0] - 1) for chain in wanted)
+        rows = [wanted[0].tokens[:start]] * bool(start) + [chain.tokens for chain in wanted]
+        spans = [(0, start)] * bool(start) + [(start, len(chain.tokens)) for chain in wanted]
+        sites = [mp.Site("hook_resid_post", layer, pos="new") for layer in range(self.shape.layers)]
+        stream = self.run.on(mp.Prompts(rows, spans={"new": spans})).stream(*sites, mp.final("new"))
+        shared = [states.sum(0).cpu() for states in next(stream)] if start else [0] * (len(sites) + 1)
+        for chain in wanted:
+            pooled = [_pooled(*layer, start, chain.ends) for layer in zip(next(stream), shared, strict=True)]
+            yield torch.stack(pooled, dim=2)
+
+
+def _pooled(
+    states: Float[torch.Tensor, "pos width"], before: Any, start: int, ends: Sequence[int]
+) -> Float[torch.Tensor, "prompt pooling width"]:
+    """`states` begin at position `start`, and `before` is the sum of those before it."""
+    stops = [end - start for end in ends]
+    sums = torch.stack([states[first:stop].sum(0) for first, stop in pairwise([0, *stops])]).cpu().cumsum(0)
+    return torch.stack([states[[stop - 1 for stop in stops]].cpu(), (sums + before) / torch.tensor(ends)[:, None]], 1)

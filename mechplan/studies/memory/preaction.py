@@ -1,0 +1,118 @@
+"""What a model's state says about an agent's next action, before it acts.
+
+1. Find the decision points that fit the model's context, and label them.
+2. Read the states there, from the cache or from one pass for each run.
+3. On five splits by task, fit readouts and their controls. Choose on validation, and report on test.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import mechplan as mp
+from mechplan.core.errors import InputError, warn
+from mechplan.core.folder import Out, Piece
+from mechplan.methods.analysis import Analysis, analysis
+from mechplan.studies.memory import preaction_report
+from mechplan.studies.memory.bundle import NAME, Bundle, live, read_head
+from mechplan.studies.memory.cache import Cache
+from mechplan.studies.memory.contexts import Points, Wanted, bags, full_states, metadata, other_contexts
+from mechplan.studies.memory.features import Features
+from mechplan.studies.memory.generated import generate_runs
+from mechplan.studies.memory.heads import SHARES, splits
+from mechplan.studies.memory.labels import Labels, Source, Targets, label, labellers
+from mechplan.studies.memory.readouts import Inputs, Measured, fit_split, measure
+from mechplan.studies.memory.similarity import Similarity
+from mechplan.studies.memory.trajectories import Given, Trajectory, check_tasks, read_trajectories
+
+
+@dataclass(frozen=True)
+class Target:
+    labels: Labels
+    pieces: Sequence[Piece]  # of the splits that could be fitted
+    measured: Measured
+
+
+@dataclass(frozen=True)
+class Preaction:
+    runs: Sequence[Trajectory]
+    points: Points
+    inputs: Inputs
+    targets: Mapping[str, Target]
+    context: int
+
+
+def study_preaction(
+    model: Any,
+    trajectories: Given | None = None,
+    *,
+    limit: int | None = None,
+    targets: Targets = None,
+    labels: Source = "rules",
+    contexts: Sequence[str] = ("full",),
+    k: Sequence[int] = (5,),
+    cap: Sequence[int] = (16384,),
+    distillation: float = 0.5,
+    similarity: Similarity | None = None,
+    cache: Cache = True,
+    out: Out = None,
+    seed: int = 0,
+    runtime: mp.Runtime | None = None,
+) -> tuple[Bundle, mp.Report]:
+    """The fitted probes, and a report of each target beside its controls. With no trajectories, runs are generated.
+
+    `targets` are names, or a mapping from names to functions of a decision point (None for a known one).
+    `labels` is "rules", "file" or an `Annotator`. "full" is always read; "recent", "retrieved" and "bank"
+    each cost a pass for every decision point. `distillation` is the weight of the Full probe's scores.
+    """
+    runs = read_trajectories(generate_runs(seed=seed) if trajectories is None else trajectories, limit)
+    check_tasks(runs, len(SHARES))
+    wanted, rules = Wanted(_listed(contexts), _listed(k), _listed(cap)), labellers(runs, targets, labels)
+    if not 0 <= distillation <= 1:
+        raise InputError(f"distillation is a weight from 0 to 1: found {distillation}.")
+    similarity = similarity or (Similarity() if "retrieved" in wanted.names else None)
+    features = Features(model, cache, runtime)
+    points = Points.of(runs, features)
+    check_tasks([point.run for point in points.points], len(SHARES))
+    found = {name: label(points.points, name, *rule, progress=features.progress) for name, rule in rules.items()}
+    settings = {"targets": list(found), "labels": str(labels), "contexts": sorted({"full", *wanted.names})}
+    settings |= {"k": wanted.k, "cap": wanted.cap, "similarity": similarity and str(similarity)}
+    settings |= {"distillation": distillation, "limit": limit, "seed": seed}
+    with analysis("probe", model, [runs, found], settings, out, runtime) as work:
+        if points.past_context:
+            warn(f"{points.past_context} decision points are past the model's context, and are left out.")
+        full, others = full_states(points, features), other_contexts(points.points, features, wanted, similarity)
+        inputs = Inputs(full, others, metadata(points), bags(points.points), distillation)
+        fitted = {name: _target(work, name, one, inputs, points.tasks, seed) for name, one in found.items()}
+        study, bundle = Preaction(runs, points, inputs, fitted, features.shape.context), _bundle(model, runs, fitted)
+        if work.owns_folder and work.folder.path is not None:
+            bundle.save(work.folder.path / NAME)
+        finding, summary = preaction_report.finding(study), preaction_report.summary(study)
+        return bundle, work.report("Preaction probes", finding, summary, preaction_report.parts(study))
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str | int) else list(given)
+
+
+def _target(work: Analysis, name: str, labels: Labels, inputs: Inputs, tasks: Sequence[str], seed: int) -> Target:
+    parts = [part.labelled(labels.values) for part in splits(tasks, seed)]
+    stem = f"target-{work.settings['targets'].index(name)}"  # a target's name may be no file's name
+    fits = {f"{stem}-{i}": partial(fit_split, inputs, labels.values, part, seed) for i, part in enumerate(parts)}
+    pieces = work.pieces(fits, f"Probes for {name}")
+    fitted = [piece for piece in pieces if piece["names"]]
+    return Target(labels, fitted, measure(pieces, labels.values, parts, tasks, seed))
+
+
+def _bundle(model: Any, runs: Sequence[Trajectory], targets: Mapping[str, Target]) -> Bundle:
+    heads = {
+        (name, context): [read_head(piece, f"{context}.") for piece in target.pieces]
+        for name, target in targets.items()
+        for context in ("full", "recent")
+        if target.pieces and f"{context}.choice" in target.pieces[0]
+    }
+    sources = {name: target.labels.source for name, target in targets.items()}
+    return Bundle(live(model), heads, sorted({run.task for run in runs}), sources)

@@ -1,0 +1,160 @@
+"""Preaction probes in words, figures and summary keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mechplan import views
+from mechplan.core.stats import Estimate, with_intervals
+from mechplan.studies.memory.conversation import text_of
+from mechplan.studies.memory.embedded import clip
+from mechplan.studies.memory.features import POOLINGS
+from mechplan.studies.memory.readouts import CONTROLS, Measured
+from mechplan.studies.memory.scores import MEASURES
+from mechplan.studies.memory.trajectories import SYNTHETIC, DecisionPoint
+
+if TYPE_CHECKING:
+    from mechplan.studies.memory.preaction import Preaction, Target
+
+LISTED_POINTS = 20
+WORDS = {
+    "probe": "probe (layer chosen on validation)",
+    "full": "Full (last token, final norm)",
+    "mlp": "Full, MLP",
+    "recent": "Recent2",
+    "distilled": "Recent2, distilled",
+    "bank": "bank of five states",
+    "bag_of_words": "bag of words",
+    "shuffled": "shuffled labels",
+}
+METHOD = (
+    "Figures are means over five 70/15/15 splits grouped by task, on test tasks, with 95% intervals from resampling "
+    "tasks. Layers, poolings, penalties and thresholds are chosen on validation tasks. Scores are class-weighted, so "
+    "they are not calibrated probabilities. A probe does not show that the model uses what it reads."
+)
+
+
+def summary(study: Preaction) -> dict[str, Any]:
+    return {
+        "synthetic": any(run.synthetic for run in study.runs),
+        "runs": len(study.runs),
+        "tasks": len(set(study.points.tasks)),
+        "decision_points": len(study.points.points),
+        "past_context": study.points.past_context,
+        "passes": len(study.points.chains),
+        "token_share": _shares(study),
+        "targets": {name: _target_summary(target, study) for name, target in study.targets.items()},
+    }
+
+
+def _shares(study: Preaction) -> dict[str, float]:
+    total = study.points.lengths.sum()
+    return {"full": 1.0} | {name: one.tokens.sum() / total for name, one in study.inputs.contexts.items()}
+
+
+def _target_summary(target: Target, study: Preaction) -> dict[str, Any]:
+    measured, values = target.measured, target.labels.values
+    figures: dict[str, Any] = measured.figures.get("probe") or dict.fromkeys(MEASURES, measured.auroc("probe"))
+    figures = {**figures, **{f"{name}_auroc": measured.auroc(name) for name in CONTROLS}}
+    figures["layers"] = {pooling: _curve(measured, pooling, study) for pooling in POOLINGS}
+    figures["readouts"] = {name: measured.figures[name] for name in _named(measured)}
+    figures["differences"] = {" - ".join(pair): gap for pair, (gap, _) in measured.differences.items()}
+    return {
+        **with_intervals(figures),
+        "paired_tests": {" - ".join(pair): test._asdict() for pair, (_, test) in measured.differences.items()},
+        "labels": target.labels.source,
+        "points": int(np.isfinite(values).sum()),
+        "positives": int(np.nansum(values)),
+        "splits": measured.splits,
+        "chosen": [piece["chosen"] for piece in target.pieces],
+    }
+
+
+def _named(measured: Measured) -> list[str]:
+    others = [name for name in measured.figures if name.split()[0] not in POOLINGS]
+    return sorted(others, key=lambda name: (name != "probe", name in CONTROLS))
+
+
+def _curve(measured: Measured, pooling: str, study: Preaction) -> Estimate:
+    layers = range(study.inputs.full.shape[1])
+    return Estimate(*np.array([measured.auroc(f"{pooling} {layer}") for layer in layers]).T)
+
+
+def finding(study: Preaction) -> str:
+    words = [_verdict(name, target.measured) for name, target in study.targets.items()]
+    return " ".join(words + [SYNTHETIC] * any(run.synthetic for run in study.runs))
+
+
+def _verdict(name: str, measured: Measured) -> str:
+    if not measured.splits:
+        return f"{name}: not measured, as no split has both classes in its training and its test tasks."
+    beaten = [control for control in CONTROLS if measured.differences["probe", control][0].low > 0]
+    others = _listed([control for control in CONTROLS if control not in beaten], "or")
+    claims = [f"above {_listed(beaten, 'and')}"] * bool(beaten) + [f"not clearly above {others}"] * bool(others)
+    return f"{name}: AUROC {measured.auroc('probe')}, {', but '.join(claims)}."
+
+
+def _listed(names: Sequence[str], joiner: str) -> str:
+    words = [WORDS.get(name, name) for name in names]
+    return f" {joiner} ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def parts(study: Preaction) -> Iterator[Any]:
+    header = ["Target", "labels", "AUROC", *(WORDS.get(name, name) for name in CONTROLS)]
+    rows = [
+        (name, target.labels.source, *(target.measured.auroc(readout) for readout in ("probe", *CONTROLS)))
+        for name, target in study.targets.items()
+    ]
+    yield views.table(header, rows, console=True)
+    points = study.points
+    counts = [len(study.runs), len(set(points.tasks)), len(points.points), points.past_context, len(points.chains)]
+    header = ["Runs", "tasks", "decision points", f"more past the context of {study.context}", "passes"]
+    yield views.table(header, [counts], console=True)
+    yield views.text(METHOD)
+    for name, target in study.targets.items():
+        yield from _target_parts(name, target, study)
+    rows = [_example(study, i) for i in np.unique(np.linspace(0, len(points.points) - 1, LISTED_POINTS).astype(int))]
+    header = ["Decision point", "last message", "next action", *study.targets]
+    yield views.table(header, rows, fold="A sample of the decision points")
+
+
+def _example(study: Preaction, index: int) -> list[Any]:
+    point: DecisionPoint = study.points.points[index]
+    texts = [clip(text_of(messages), 200) for messages in (point.history.messages[-1:], [point.action])]
+    labels = [{0: "no", 1: "yes"}.get(target.labels.values[index]) for target in study.targets.values()]
+    return [f"task {point.run.task}, turn {point.turn + 1}", *texts, *labels]
+
+
+def _target_parts(name: str, target: Target, study: Preaction) -> Iterator[Any]:
+    measured, values = target.measured, target.labels.values
+    yield views.heading(f"{name} ({target.labels.source})")
+    chosen = ", ".join(f"{piece['chosen']['pooling']} {piece['chosen']['layer']}" for piece in target.pieces)
+    yield views.text(
+        f"{np.isfinite(values).sum()} of {len(values)} points are scored, and {np.nansum(values):.0f} are positive. "
+        f"{measured.splits} of the splits could be measured. Chosen poolings and layers: {chosen or 'none'}."
+    )
+    if not measured.splits:
+        return
+    count = study.inputs.full.shape[1]
+    lines = {WORDS.get(c, c): Estimate(*np.tile(measured.auroc(c), (count, 1)).T) for c in CONTROLS[:2]}
+    yield views.curves(
+        list(range(count)),
+        {"last token": _curve(measured, "last", study), "mean": _curve(measured, "mean", study)}
+        | {control: Estimate(line.value, line.low * np.nan, line.high * np.nan) for control, line in lines.items()},
+        title=f"{name}, by layer",
+        x_title=f"output of layer ({count - 1} is after the final norm)",
+        y_title="test AUROC",
+        controls=list(lines),
+    )
+    shares = _shares(study)
+    shares |= {"probe": 1.0, "mlp": 1.0, "distilled": shares.get("recent", np.nan)}
+    rows = [(WORDS.get(one, one), *measured.figures[one].values(), shares.get(one)) for one in _named(measured)]
+    yield views.table(["Readout", "AUROC", "AUPRC", "F1", "share of the tokens"], rows)
+    tests = [
+        (" minus ".join(WORDS.get(one, one) for one in pair), gap, f"{test.p:.4g}", f"{test.floor:.4g}")
+        for pair, (gap, test) in measured.differences.items()
+    ]
+    yield views.table(["Paired over the splits", "AUROC", "sign-flip p", "least possible p"], tests)

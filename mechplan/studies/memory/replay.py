@@ -1,0 +1,113 @@
+"""Recorded runs, sent again under each memory policy. It measures tokens and evidence, not task reward.
+
+1. Read the Recent2 state wherever a vote could be taken.
+2. Put the tasks in folds. Each fold's five heads are fitted on the other folds' tasks.
+3. At each decision point, give every policy the whole history, and see what it sends.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+import mechplan as mp
+from mechplan.core.errors import InputError, warn
+from mechplan.core.folder import Out
+from mechplan.methods.analysis import analysis
+from mechplan.methods.probes import check_model, model_record
+from mechplan.studies.memory import replay_report
+from mechplan.studies.memory.bundle import Bundle
+from mechplan.studies.memory.cache import Cache
+from mechplan.studies.memory.controller import Policy, Selector, Summariser
+from mechplan.studies.memory.conversation import Count, joined, tokens_in
+from mechplan.studies.memory.embedded import extract, lexical
+from mechplan.studies.memory.features import Features
+from mechplan.studies.memory.generated import generate_runs
+from mechplan.studies.memory.labels import Source, label, labellers
+from mechplan.studies.memory.policies import FIELDS, POLICIES, Player
+from mechplan.studies.memory.similarity import Similarity
+from mechplan.studies.memory.trajectories import DecisionPoint, Given, Trajectory, check_tasks, read_trajectories
+from mechplan.studies.memory.votes import FEWEST_TASKS, Votes, held_out_votes
+
+GENERATED = {"count": 10, "turns": 48}
+
+
+@dataclass(frozen=True)
+class Replay:
+    runs: Sequence[Trajectory]
+    values: Mapping[str, Mapping[str, Float[np.ndarray, "point"]]]  # by policy and field
+    votes: Votes
+    source: str
+    left_out: int
+    seed: int
+
+
+def study_memory(
+    model: Any,
+    trajectories: Given | None = None,
+    *,
+    limit: int | None = None,
+    bundle: Bundle | None = None,
+    labels: Source = "rules",
+    policy: Policy | None = None,
+    every: int = 5,
+    summarise: Summariser = extract,
+    select: Selector = lexical,
+    similarity: Similarity | None = None,
+    cache: Cache = True,
+    out: Out = None,
+    seed: int = 0,
+    runtime: mp.Runtime | None = None,
+) -> mp.Report:
+    """Replay runs under every policy and ablation. With no trajectories, runs are generated.
+
+    Heads are fitted here, on other tasks than they replay. Given a `bundle`, its heads vote, and
+    the tasks that it saw are left out. The periodic policy summarises `every` so many turns.
+    """
+    given = read_trajectories(generate_runs(**GENERATED, seed=seed) if trajectories is None else trajectories)
+    unseen = given if bundle is None else _unseen(given, bundle, model)
+    runs, policy = read_trajectories(unseen, limit), policy or Policy()
+    check_tasks(runs, FEWEST_TASKS if bundle is None else 1)
+    if every < 1:
+        raise InputError(f"every is a number of turns, 1 or more: found {every}.")
+    rule, source = labellers(runs, ["compress"], labels)["compress"]
+    similarity, features = similarity or Similarity(), Features(model, cache, runtime)
+    points = [point for run in runs for point in run.points]
+    asked = [point for point in points if _could_vote(point, policy, features.count)]
+    found = label(asked, "compress", rule, source, features.progress)
+    helpers = {"summariser": _name(summarise), "selector": _name(select), "similarity": str(similarity)}
+    settings = {**asdict(policy), "every": every, **helpers, "labels": str(labels), "limit": limit, "seed": seed}
+    settings["heads"] = "fitted on other folds" if bundle is None else "from a bundle"
+    inputs = [runs, found, bundle, summarise, select]
+    with analysis("memory", model, inputs, settings, out, runtime) as work:
+        votes = held_out_votes(runs, asked, found.values, features, bundle, seed)
+        player = Player(votes.said, policy, every, summarise, select, similarity, features.count)
+        pieces = work.pieces({f"run-{i}": partial(player, run) for i, run in enumerate(runs)}, "Replaying")
+        table = np.concatenate([piece["values"] for piece in pieces], axis=-1)
+        values = {name: dict(zip(FIELDS, rows, strict=True)) for name, rows in zip(POLICIES, table, strict=True)}
+        if failed := int(sum(fields["failed"].sum() for fields in values.values())):
+            warn(f"In {failed} requests a summariser, a selector or the store failed, and the whole history was sent.")
+        study = Replay(runs, values, votes, source, len(given) - len(unseen), seed)
+        return work.report("Memory replay", *replay_report.describe(study))
+
+
+def _could_vote(point: DecisionPoint, policy: Policy, count: Count) -> bool:
+    return tokens_in(joined(point.history.older), count) >= max(1, policy.min_tokens)
+
+
+def _name(helper: Any) -> str:
+    return str(getattr(helper, "__name__", None) or getattr(helper, "endpoint", type(helper).__name__))
+
+
+def _unseen(runs: Sequence[Trajectory], bundle: Bundle, model: Any) -> list[Trajectory]:
+    check_model(model_record(bundle.features.model), model, "The bundle")
+    bundle.heads_for("compress", "recent")
+    seen = set(bundle.tasks)
+    if not (unseen := [run for run in runs if run.task not in seen]):
+        raise InputError("The bundle was fitted on every one of these tasks. Give other runs, or leave the bundle out.")
+    return unseen

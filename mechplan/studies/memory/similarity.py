@@ -1,0 +1,58 @@
+"""Which texts are nearest to a query, by a sentence encoder."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Float
+
+from mechplan.core.errors import InputError, brief, require
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+REMEMBERED = 20_000
+
+Embed: TypeAlias = Callable[[list[str]], Float[np.ndarray, "text width"]]
+
+
+class Similarity:
+    """`encoder` is a sentence-transformers model's name or folder, or a function from texts to vectors."""
+
+    def __init__(self, encoder: str | Embed = ENCODER):
+        self._embed = _load(encoder) if isinstance(encoder, str) else encoder
+        self._name = encoder if isinstance(encoder, str) else getattr(encoder, "__name__", type(encoder).__name__)
+        self._known: dict[str, np.ndarray] = {}
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def nearest(self, query: Sequence[str], documents: Sequence[Sequence[str]], count: int) -> list[int]:
+        """The indices of the nearest documents, best first. With no choice to make, the latest is first.
+
+        Both sides come in parts. Each part of the query meets a document's nearest part, so that one
+        telling line is not lost in the mean of many.
+        """
+        if len(documents) <= count:
+            return list(range(len(documents)))[::-1]
+        vectors = self._vectors([*query, *(part for parts in documents for part in parts)])
+        asked = np.stack([vectors[part] for part in query])
+        scores = [(asked @ np.stack([vectors[part] for part in parts]).T).max(1).mean() for parts in documents]
+        return sorted(range(len(documents)), key=lambda i: (-scores[i], -i))[:count]
+
+    def _vectors(self, texts: Sequence[str]) -> dict[str, np.ndarray]:
+        known = self._known = self._known if len(self._known) < REMEMBERED else {}
+        if new := [text for text in dict.fromkeys(texts) if text not in known]:
+            vectors = np.asarray(self._embed(new), dtype=np.float32)
+            known.update(zip(new, vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12), strict=True))
+        return known
+
+
+def _load(name: str) -> Embed:
+    library = require("sentence_transformers", "memory")
+    try:
+        model = library.SentenceTransformer(name, trust_remote_code=False, model_kwargs={"use_safetensors": True})
+    except Exception as error:  # the hub and the loaders each have their own
+        raise InputError(
+            f'The sentence encoder "{name}" can\'t be loaded ({brief(str(error), 200)}). '
+            "Check its name and the network, or give a local folder."
+        ) from error
+    return lambda texts: model.encode(texts, show_progress_bar=False)
