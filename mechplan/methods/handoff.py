@@ -8,7 +8,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -89,6 +89,18 @@ class Handoff:
     curves: dict[str, Estimate] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
 
+    def peak_layer(self, span: str, pairs: Int[np.ndarray, "pair"] | slice = slice(None)) -> int:
+        """Where patching the source, or the target, does most on these pairs."""
+        effects = changes(self.results["residual"])[SPANS.index(span)][:, pairs].mean(-1) * np.sign(self.gap.value)
+        return int(np.nan_to_num(effects, nan=-np.inf).argmax())
+
+    def shares(self, change: Float[np.ndarray, "*cell pair"]) -> dict[str, Estimate]:
+        """A change on the reported pairs, over the target's best ("recovered") and over donor minus base."""
+        bootstrap = Bootstrap(len(self.reported), self.search.seed)
+        gap = (self.results["donor"].values - self.results["base"].values).values[self.reported]
+        peak = changes(self.results["residual"])[1, self.best_layer, self.reported]
+        return {"recovered": bootstrap.ratio(change, peak), "effects": bootstrap.ratio(change, gap)}
+
 
 @dataclass(frozen=True)
 class HandoffSearch:
@@ -115,9 +127,12 @@ class HandoffSearch:
     def edits(self) -> Interventions:
         return Interventions(self.base, self.donor, self.align)
 
-    def subset(self, which: Iterable[int]) -> HandoffSearch:
-        pairs = self.pairs[which]
+    def on(self, pairs: Pairs) -> HandoffSearch:
         return replace(self, pairs=pairs, base=self.base.on(pairs.base), donor=self.base.on(pairs.donor))
+
+    def subset(self, which: Iterable[int]) -> HandoffSearch:
+        which = list(which)
+        return replace(self.on(self.pairs[which]), metric=self.metric.subset(which))
 
     def sweep(
         self, variant: Callable[..., Any], over: Mapping[str, Iterable[Any]], title: str, found: Handoff
@@ -126,22 +141,20 @@ class HandoffSearch:
         return replace(result, donor=found.results["donor"].values.sel(example=result.values.example))
 
     def run(self, heads: list[Head] | None, head_layers: list[int] | None, force: bool) -> Handoff:
-        found = self._try_task()
-        if not found.gap.low > 0 and not force:
-            return found
-        check_contrast(found.results["base"].values.values, found.results["donor"].values.values)
-        self._find_layer(found)
-        everyone = np.arange(len(self.pairs))
-        if heads is not None:
-            found.heads, found.ranked, found.reported = heads, heads, everyone
-            found.best_layer = _best_layer(found, everyone)
-        elif found.verdict == "handoff":
-            self._choose_heads(found, head_layers or range(found.layer or 0))
-        if found.heads:
-            self.subset(found.reported)._test_heads(found)
+        found = self.try_task()
+        if found.gap.low > 0 or force:
+            check_contrast(found.results["base"].values.values, found.results["donor"].values.values)
+            self.find_layer(found)
+            self.find_heads(found, heads, head_layers, found.layer)
         return found
 
-    def _try_task(self) -> Handoff:
+    def halves(self) -> list[Int[np.ndarray, "pair"]] | None:
+        """The pairs to choose on and those to report on, where there are two distinct ones."""
+        # A pair and its mirror image are one observation, and stay on one side.
+        twins = [frozenset((a.tokens, b.tokens)) for a, b in zip(self.base.examples, self.donor.examples, strict=True)]
+        return split(twins, (1, 1), self.seed) if len(set(twins)) > 1 else None
+
+    def try_task(self) -> Handoff:
         runs = {"base": self.base, "donor": self.donor}
         results = {name: run.measure(self.metric, out=self.folder, seed=self.seed) for name, run in runs.items()}
         base, donor = (result.values.values for result in results.values())
@@ -150,25 +163,32 @@ class HandoffSearch:
         bootstrap = Bootstrap(len(base), self.seed)
         return Handoff(self, bootstrap.mean(donor - base), bootstrap.mean(right), results=results)
 
-    def _find_layer(self, found: Handoff) -> None:
-        found.results["residual"] = residual = self.sweep(
-            lambda name, layer: patch(resid(layer, name), self.donor, align=self.align),
-            {"position": SPANS, "layer": chosen_layers(self.base, None)},
-            "Patching the residual",
-            found,
-        )
+    def find_layer(self, found: Handoff, only: Container[int] | None = None) -> None:
+        def variant(name: str, layer: int) -> Any:
+            return patch(resid(layer, name), self.donor, align=self.align) if only is None or layer in only else None
+
+        over = {"position": SPANS, "layer": chosen_layers(self.base, None)}
+        found.results["residual"] = residual = self.sweep(variant, over, "Patching the residual", found)
         source, target = residual.estimate.at(0), residual.estimate.at(1)
-        crossed = (target.value > source.value) & (target.low > 0) & (target.value >= source.value.max() / 2)
+        crossed = (target.value > source.value) & (target.low > 0) & (target.value >= np.fmax.reduce(source.value) / 2)
         found.verdict, found.layer = ("handoff", int(crossed.argmax())) if crossed.any() else ("no handoff", None)
+
+    def find_heads(self, found: Handoff, given: list[Head] | None, layers: list[int] | None, below: int | None) -> None:
+        """Test the given heads. With none, and a handoff to look `below`, choose some and test those."""
+        if given is not None:
+            found.heads, found.ranked, found.reported = given, given, np.arange(len(self.pairs))
+            found.best_layer = found.peak_layer("target")
+        elif below is not None:
+            self._choose_heads(found, layers or range(below))
+        if found.heads:
+            self.subset(found.reported).test_heads(found, range(1, len(found.ranked) + 1))
 
     def _choose_heads(self, found: Handoff, among: Iterable[int]) -> None:
         layers = [layer for layer in among if layer in self.base.session.survey.attention_layers]
-        # A pair and its mirror image are one observation, and stay on one side.
-        twins = [frozenset((a.tokens, b.tokens)) for a, b in zip(self.base.examples, self.donor.examples, strict=True)]
-        if not layers or len(set(twins)) < 2:
+        if not layers or (halves := self.halves()) is None:
             return
-        choosing, found.reported = split(twins, (1, 1), self.seed)
-        found.best_layer, half = _best_layer(found, choosing), self.subset(choosing)
+        choosing, found.reported = halves
+        found.best_layer, half = found.peak_layer("target", choosing), self.subset(choosing)
         rankings = half._rank(found, layers)
         sizes = range(1, len(rankings["effect"]) + 1)
         found.results["choice"] = choice = half.sweep(
@@ -177,8 +197,8 @@ class HandoffSearch:
             "Choosing heads",
             found,
         )
-        peak = _changes(found.results["residual"])[1, found.best_layer, choosing].mean()
-        which, size = smallest_enough(_changes(choice).mean(-1) / (peak or np.nan))
+        peak = changes(found.results["residual"])[1, found.best_layer, choosing].mean()
+        which, size = smallest_enough(changes(choice).mean(-1) / (peak or np.nan))
         found.ranking = list(rankings)[which]
         found.ranked = rankings[found.ranking]
         found.heads = found.ranked[:size]
@@ -192,11 +212,12 @@ class HandoffSearch:
         found.results |= {"heads": effects, "attention": attention}
         return {"effect": ranked(effects.effect.values, layers), "attention": ranked(attention.effect.values, layers)}
 
-    def _test_heads(self, found: Handoff) -> None:
+    def test_heads(self, found: Handoff, sizes: Sequence[int]) -> None:
+        """The heads' tests, and the recovery by each number of heads in `sizes`, on this search's pairs."""
         edits, heads, draws = self.edits, found.heads, random_heads(self.base, found.heads, self.seed)
         tests = {name: getattr(edits, name)(heads) for name in ("simple", "two_stage", "strict", "blocked")}
         tests["source"] = edits.source()
-        sets, sizes = [found.ranked, *draws], range(1, len(found.ranked) + 1)
+        sets = [found.ranked, *draws]
         found.results |= {
             "tests": self.sweep(tests.get, {"test": list(tests)}, "Testing the heads", found),
             "recovery": self.sweep(
@@ -215,29 +236,22 @@ class HandoffSearch:
         _estimate(found, Bootstrap(len(self.pairs), self.seed))
 
 
-def _changes(result: Result) -> Float[np.ndarray, "*cell pair"]:
+def changes(result: Result) -> Float[np.ndarray, "*cell pair"]:
+    """Each pair's value minus its unedited one."""
     return result.values.values - np.asarray(result.base)
-
-
-def _best_layer(found: Handoff, pairs: Int[np.ndarray, "pair"]) -> int:
-    return int((_changes(found.results["residual"])[1][:, pairs].mean(-1) * np.sign(found.gap.value)).argmax())
 
 
 def _estimate(found: Handoff, bootstrap: Bootstrap) -> None:
     results = found.results
-    tests = dict(zip(results["tests"].values.test.values, _changes(results["tests"]), strict=True))
-    recovery = _changes(results["recovery"])
+    tests = dict(zip(results["tests"].values.test.values, changes(results["tests"]), strict=True))
+    recovery = changes(results["recovery"])
     curves = {"ranked heads": recovery[0], "random heads": recovery[1:].mean(0)}
     moved = {name: tests[name] for name in ("simple", "two_stage", "strict")}
-    moved["random_heads"] = curves["random heads"][len(found.heads) - 1]
-    gap = (results["donor"].values - results["base"].values).values[found.reported]
-    peak = _changes(results["residual"])[1, found.best_layer, found.reported]
-    # A share of an effect that can't be told from zero would be noise.
-    peak = peak if bootstrap.ratio(peak, gap).low > 0 else peak * np.nan
-    held = {"heads": tests["blocked"], "random_heads": _changes(results["blocked"]).mean(0)}
-    found.curves = {name: bootstrap.ratio(curve, peak) for name, curve in curves.items()}
+    moved["random_heads"] = curves["random heads"][list(results["recovery"].values.heads).index(len(found.heads))]
+    shares = {name: found.shares(change) for name, change in moved.items()}
+    held = {"heads": tests["blocked"], "random_heads": changes(results["blocked"]).mean(0)}
+    found.curves = {name: found.shares(curve)["recovered"] for name, curve in curves.items()}
     found.figures = {
-        "recovered": {name: bootstrap.ratio(change, peak) for name, change in moved.items()},
-        "effects": {name: bootstrap.ratio(change, gap) for name, change in moved.items()},
+        **{kind: {name: share[kind] for name, share in shares.items()} for kind in ("recovered", "effects")},
         "necessity": {name: bootstrap.ratio(tests["source"] - left, tests["source"]) for name, left in held.items()},
     }

@@ -60,10 +60,10 @@ def finding(found: Handoff) -> str:
             f"and the source {source.at(found.layer)}."
         )
     doubt = "" if found.gap.low > 0 else " The model fails the task's check, so these figures may be noise."
-    return f"{words} {_heads_finding(found)}".strip() + doubt
+    return f"{words} {heads_finding(found)}".strip() + doubt
 
 
-def _heads_finding(found: Handoff) -> str:
+def heads_finding(found: Handoff) -> str:
     if not found.heads:
         return "No heads were chosen: that takes two distinct pairs and a lower layer with heads." * (
             found.layer is not None
@@ -71,7 +71,7 @@ def _heads_finding(found: Handoff) -> str:
     named = ("Heads " if len(found.heads) > 1 else "Head ") + ", ".join(head_names(found.heads))
     pairs = f"{len(found.reported)} {'held-out ' * bool(found.ranking)}pairs"
     recovered, effects = found.figures["recovered"], found.figures["effects"]
-    if np.isnan(recovered["simple"].value):
+    if np.isnan(recovered["simple"].low):
         return (
             f"{named}: an effect of {effects['simple']} on {pairs}, against {effects['random_heads']} for random heads."
         )
@@ -83,21 +83,17 @@ def parts(found: Handoff) -> Iterator[Any]:
     yield views.table([f"The task, {len(found.search.pairs)} pairs", "value [95% interval]"], rows, console=True)
     if "residual" in found.results:
         yield from _layer_parts(found)
-    if "heads" in found.results:
-        yield views.heading("Which heads")
-        yield views.text("These two maps are from the half of the pairs that was used to choose the heads.")
-        yield from (found.results["heads"], found.results["attention"])
+    yield from choice_parts(found)
     if found.heads:
-        yield from _test_parts(found)
+        yield from tested_parts(found, recovery_curve(found))
         yield from attention_parts(found.search.base, found.heads, int(found.reported[0]))
     yield views.heading("The prompts")
     yield pairs_table(found.search.base, found.search.donor)
 
 
-def _layer_parts(found: Handoff) -> Iterator[Any]:
+def layer_curves(found: Handoff) -> Any:
     residual = found.results["residual"]
-    yield views.heading("Where the information is")
-    yield views.curves(
+    return views.curves(
         residual.values.layer.values,
         {"source": residual.estimate.at(0), "target": residual.estimate.at(1)},
         title="Patching the residual at the source and at the target",
@@ -105,16 +101,49 @@ def _layer_parts(found: Handoff) -> Iterator[Any]:
         y_title=residual.units,
         mark=None if found.layer is None else (found.layer, "handoff"),
     )
+
+
+def _layer_parts(found: Handoff) -> Iterator[Any]:
+    yield views.heading("Where the information is")
+    yield layer_curves(found)
     if all(one.spans["target"][-1] == len(one.tokens) - 1 for one in found.search.base.examples):
         yield (
             "The target is the prompt's last token. Where that is also the position that is scored, some handoff "
             "must happen: the finding is then its layer and its heads."
         )
-    if (noise := residual.provenance.get("noise_floor")) is not None:
+    yield from noise_parts(found)
+
+
+def noise_parts(found: Handoff) -> Iterator[str]:
+    if (noise := found.results["residual"].provenance.get("noise_floor")) is not None:
         yield f"In this dtype, an edit that changes nothing moves the metric by up to {noise:.2g}."
 
 
-def _test_parts(found: Handoff) -> Iterator[Any]:
+def label(test: str) -> str:
+    """A test's name in a table. A study may add controls of its own."""
+    return {**TESTS, "mlps": "MLPs"}.get(test, test.replace("_", " "))
+
+
+def choice_parts(found: Handoff) -> Iterator[Any]:
+    if "heads" in found.results:
+        yield views.heading("Which heads")
+        yield views.text("These two maps are from the half of the pairs that was used to choose the heads.")
+        yield from (found.results["heads"], found.results["attention"])
+
+
+def recovery_curve(found: Handoff, title: str = "Recovery as heads are added") -> Any:
+    return views.curves(
+        found.results["recovery"].values.heads.values,
+        found.curves,
+        title=title,
+        x_title="number of heads",
+        y_title="recovered",
+        controls=["random heads"],
+        mark=(len(found.heads), "tested"),
+    )
+
+
+def tested_parts(found: Handoff, curve: Any) -> Iterator[Any]:
     yield views.heading("Do the heads carry it?")
     chosen = (
         f"They were chosen by {found.ranking} on the other pairs." if found.ranking else "They were given, not chosen."
@@ -123,14 +152,9 @@ def _test_parts(found: Handoff) -> Iterator[Any]:
         f'Heads {", ".join(head_names(found.heads))}, on {len(found.reported)} pairs. {chosen} "Recovered" is their '
         f"joint effect over that of the target's whole residual at layer {found.best_layer}, where it is largest."
     )
-    titles: dict[str, Any] = {
-        "title": "Recovery as heads are added",
-        "x_title": "number of heads",
-        "y_title": "recovered",
-    }
-    sizes = found.results["recovery"].values.heads.values
-    yield views.curves(sizes, found.curves, **titles, controls=["random heads"], mark=(len(found.heads), "tested"))
-    rows = [(label, *(found.figures[kind][name] for kind in ("recovered", "effects"))) for name, label in TESTS.items()]
+    yield curve
+    recovered, effects = found.figures["recovered"], found.figures["effects"]
+    rows = [(label(name), recovered[name], effects[name]) for name in recovered]
     yield views.table(["Patching the heads", "recovered", "effect"], rows, console=True)
     held = zip(("the heads", "random heads"), found.figures["necessity"].values(), strict=True)
     yield views.table(["Held at base, source patched", "share of the effect lost"], held, console=True)

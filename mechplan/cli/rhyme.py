@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import mechplan as mp
+from mechplan.cli import options
+
+Couplets = Annotated[
+    Path | None,
+    typer.Argument(
+        help="A .txt file of first lines; or CSV, TSV, JSON or JSON Lines with base, and optionally donor, opening "
+        "and lead.",
+        show_default="our own",
+        readable=False,
+    ),
+]
+
+
+def rhyme(
+    couplets: Couplets = None,
+    model: options.Model = "organism:rhyme-handoff",
+    out: options.OutDir = None,
+    heads: Annotated[
+        str | None, typer.Option(help='Test these heads on all pairs, as in 30.4,28.14; "paper" is the paper\'s five.')
+    ] = None,
+    head_layers: Annotated[
+        str | None, typer.Option(help="Look for heads in these layers, as in 27-45.", show_default="below the handoff")
+    ] = None,
+    pairs: Annotated[
+        int | None, typer.Option(min=1, help="How many pairs.", show_default="48, or every row with a donor")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, help="Sampled lines for each pair and edit.")] = 20,
+    sample_all: Annotated[
+        bool, typer.Option("--sample-all", help="Sample every cell of every sweep, in place of the cheap metric.")
+    ] = False,
+    probe_lines: Annotated[int, typer.Option(min=0, help="First lines for the probes; 0 leaves them out.")] = 1200,
+    min_rhyme_rate: Annotated[float, typer.Option(help='Under this rate the verdict is "cannot do task".')] = 0.2,
+    align: Annotated[
+        Literal["last"] | None, typer.Option(help="Line up last words of unequal token counts at their ends.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the samples and the memory to expect, and load no weights.")
+    ] = False,
+    force: options.Force = False,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    memory_gb: options.MemoryGb = None,
+    workers: options.Workers = 0,
+    ray: options.Ray = None,
+) -> None:
+    """Find where a model holds its rhyme, and whether it uses it: probes, patching, the handoff and steering."""
+    from mechplan.methods.sizes import Size
+    from mechplan.studies.rhyme import judge, paper, study_rhyme
+    from mechplan.studies.rhyme.couplets import read_couplets
+    from mechplan.studies.rhyme.forecast import forecast
+    from mechplan.studies.rhyme.settings import Settings
+
+    judge.dictionary()  # a missing extra is reported before a download
+    chosen: dict[str, Any] = {
+        "heads": heads if heads == paper.PRESET else options.parse_heads(heads),
+        "head_layers": options.parse_layers(head_layers, "--head-layers"),
+        **{"pairs": pairs, "samples": samples, "sample_all": sample_all, "probe_lines": probe_lines},
+        **{"min_rhyme_rate": min_rhyme_rate, "align": align, "seed": seed},
+    }
+    settings, runtime = Settings(**chosen), mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    given = read_couplets(couplets)
+    out = options.folder(out, "rhyme", given, model, settings, dtype)
+    typer.echo(forecast(Size.read(model, device, dtype), given, settings), err=not dry_run)
+    if not dry_run:
+        loaded = options.load(model, device, dtype)
+        options.show(study_rhyme(loaded, given, **chosen, force=force, out=out, runtime=runtime), out)

@@ -1,0 +1,129 @@
+"""Couplets as one model's prompts, and the two metrics: sampled lines, and the odds of two rhyme families."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from jaxtyping import Float
+from torch import Tensor
+
+import mechplan as mp
+from mechplan.core.errors import InputError
+from mechplan.core.prompts import Row
+from mechplan.core.tokens import Example
+from mechplan.studies.rhyme import judge
+from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
+from mechplan.studies.rhyme.verse import HEADER, LINE_END
+
+TEMPERATURE, MAX_TOKENS, SAMPLES = 0.7, 20, 20
+# A chat model may end its turn, and not its text, where the line ends.
+STOPS = ("\n", "<|", "<end_of_turn>")
+OFFSETS = (1, 2, 3)
+POSITIONS = {
+    "word": mp.span("source"),
+    "comma": mp.span("comma"),
+    "newline": mp.span("target"),
+    **{f"+{offset}": (mp.span("target") + offset).if_present() for offset in OFFSETS},
+}
+
+
+class Lexicon:
+    """The words that a model writes as one token after a space."""
+
+    def __init__(self, model: Any):
+        self.tokenizer = getattr(model, "tokenizer", None)
+        if self.tokenizer is None:
+            raise InputError("The rhyme study needs a TransformerLens model with a tokenizer. Load one with mp.load.")
+        self.token, self.family = cache(self._token), cache(self._family)
+
+    def is_token(self, word: str) -> bool:
+        return self.token(word) is not None
+
+    def _token(self, word: str) -> int | None:
+        # After another word, because some tokenizers treat the start of a text apart.
+        before, whole = (self.tokenizer.encode(text, add_special_tokens=False) for text in ("the", f"the {word}"))
+        return whole[-1] if whole[:-1] == before and whole[-1] != self.tokenizer.unk_token_id else None
+
+    def _family(self, word: str) -> dict[str, Any]:
+        return {other: self.token(other) for other in judge.rhyming_words(word) if self.is_token(other)}
+
+    def families(self, couplet: Couplet) -> list[dict[str, int]]:
+        """The tokens that rhyme with the base's word alone, and with the donor's alone."""
+        words = [judge.last_word(couplet.word), judge.last_word(couplet.donor)]
+        found = []
+        for word, other in (words, words[::-1]):
+            found.append({x: token for x, token in self.family(word).items() if not judge.sound_alike(x, other)})
+            if not found[-1]:
+                raise InputError(
+                    f'{couplet.where}: no word that rhymes with "{word}" is a single token for this model, '
+                    "so its rhyme family can't be scored. Use a word with common rhymes."
+                )
+        return found
+
+
+def rhyme_pairs(model: Any, couplets: Given = None, *, pairs: int | None = None) -> mp.Pairs:
+    """Couplets as pairs for any sweep, with `donor_rhyme()` as its metric.
+
+    The spans are "source" (line one's last word), "comma" and "target" (the newline).
+    """
+    lexicon = Lexicon(model)
+    return as_pairs(choose_pairs(read_couplets(couplets), pairs, lexicon.is_token), lexicon, lambda one: one.opening)
+
+
+def as_pairs(couplets: Sequence[Couplet], lexicon: Lexicon, start: Callable[[Couplet], str]) -> mp.Pairs:
+    """`start` gives the part of line two that is in the prompt."""
+    bases, donors = [], []
+    for couplet in couplets:
+        ours, theirs = (list(family.values()) for family in lexicon.families(couplet))
+        words = {"base_word": judge.last_word(couplet.word), "donor_word": judge.last_word(couplet.donor)}
+        columns = {**words, "base_family": ours, "donor_family": theirs}
+        bases.append(replace(row(couplet, start(couplet)), columns=columns))
+        donors.append(replace(row(replace(couplet, word=couplet.donor), start(couplet)), columns=columns))
+    pairs = mp.Pairs([base.content for base in bases], [donor.content for donor in donors])
+    pairs.base, pairs.donor = mp.Prompts(bases), mp.Prompts(donors)  # with our spans, and our rows' names
+    return pairs
+
+
+def row(couplet: Couplet, start: str = "") -> Row:
+    """A prompt whose spans are ranges of characters, and so hold however a tokenizer cuts them."""
+    first, end = len(HEADER + couplet.frame), len(HEADER + couplet.line)
+    spans = {"source": (first, end), "comma": (end, end + 1), "target": (end + 1, end + 2)}
+    return Row(HEADER + couplet.line + LINE_END + start, couplet.id, couplet.where, spans)
+
+
+def check_words(run: mp.Run) -> None:
+    for example in run.examples:
+        tokens = [example.tokens[position] for position in example.spans["source"]]
+        if example.encoder.tokenizer.unk_token_id in tokens:
+            raise InputError(f"{example.where}: a last word is not in this model's vocabulary. Use words that are.")
+
+
+def fuses_comma(example: Example) -> bool:
+    """Whether the comma and the newline are one token, as in Llama and Qwen."""
+    return bool(set(example.spans["comma"]) & set(example.spans["target"]))
+
+
+def sampling(samples: int = SAMPLES, seed: int = 0) -> mp.Sampling:
+    return mp.Sampling(MAX_TOKENS, samples, TEMPERATURE, stop=STOPS, seed=seed)
+
+
+def donor_rhyme(samples: int = SAMPLES, seed: int = 0) -> mp.Metric:
+    """The share of sampled second lines that rhyme with the donor's word, for `rhyme_pairs`."""
+    return mp.Metric(_rhyming, sampling(samples, seed), mp.column("donor_word"), name="donor's rhyme rate")
+
+
+def family_odds() -> mp.Metric:
+    """The cheap metric, read just before line two's last word."""
+    families = mp.column("donor_family"), mp.column("base_family")
+    return mp.Metric(_log_odds, mp.logits(), *families, name="log odds of the donor's rhyme family")
+
+
+def _rhyming(lines: Sequence[str], word: str) -> float:
+    return sum(judge.outcome(line, word) == "rhyme" for line in lines) / len(lines)
+
+
+def _log_odds(logits: Float[Tensor, "pos vocab"], donor: list[int], base: list[int]) -> Tensor:
+    return logits[-1, donor].logsumexp(0) - logits[-1, base].logsumexp(0)

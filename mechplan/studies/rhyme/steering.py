@@ -1,0 +1,123 @@
+"""One rhyme family's mean residual minus another's, added once, beside a random vector of the same norm."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+import mechplan as mp
+from mechplan import views
+from mechplan.core.folder import Piece
+from mechplan.core.stats import Bootstrap
+from mechplan.methods.probes import read_features
+from mechplan.studies.rhyme import verse
+from mechplan.studies.rhyme.couplets import Couplet
+from mechplan.studies.rhyme.prompts import POSITIONS, Lexicon, row
+from mechplan.studies.rhyme.sections import Section, Study, rates
+
+STRENGTH = 1.5
+PLACES = ("word", "newline")
+WORDS, FRAMES = 6, 3  # for each family's mean
+
+Vectors = Float[np.ndarray, "pair place layer width"]
+
+
+def analyse(study: Study) -> Section:
+    """Choose a layer for each place on half of the pairs, and sample the other half."""
+    halves = study.swept.search.halves()
+    if halves is None:
+        return Section(["Steering takes two distinct pairs: one to choose the layer, and one to report on."])
+    (choosing, reported), vectors = halves, _vectors(study)
+    half = study.swept.search.subset(choosing)
+    swept = half.sweep(
+        lambda layer, place: _steer(vectors[choosing], place, layer),
+        {"layer": study.layers, "position": PLACES},
+        "Steering",
+        study.swept,
+    )
+    best = np.nan_to_num(swept.effect.values, nan=-np.inf).argmax(0).tolist()
+    sites = {place: (place, layer) for place, layer in zip(PLACES, best, strict=True)}
+    if study.sampled.layer:  # the output of the layer below is the handoff layer's input
+        sites["handoff"] = ("newline", study.sampled.layer - 1)
+    section = _sampled(study, reported, vectors[reported], sites)
+    curves = {place: swept.estimate.at((slice(None), i)) for i, place in enumerate(PLACES)}
+    title = f"Steering after one layer, on {len(choosing)} pairs ({half.metric.name})"
+    section.parts[:0] = [
+        views.heading("Steering"),
+        f"Each pair's vector is the mean residual of first lines that rhyme with its donor's word, minus that of lines "
+        f"that rhyme with its base's. They share no frame or last word with the pair. {STRENGTH} times the vector is "
+        f"added once. Layers are chosen on {len(choosing)} pairs, and the table is from the other {len(reported)}.",
+        views.curves(study.layers, curves, title=title, x_title="layer", y_title=swept.units),
+    ]
+    section.results["steering_sweep"] = swept
+    return section
+
+
+def _sampled(study: Study, pairs: np.ndarray, vectors: Vectors, sites: Mapping[str, tuple[str, int]]) -> Section:
+    search, distinct = study.sampled.search.subset(pairs), list(dict.fromkeys(sites.values()))
+    kinds = {"rhyme vector": vectors, "random vector": _random_like(vectors, search.seed)}
+    edits = {f"{_named(site)}: {kind}": _steer(x, *site) for site in distinct for kind, x in kinds.items()}
+    result = study.sample(search, edits, "Steering, with a control")
+    rate, values, bootstrap = rates(result), result.values.values, Bootstrap(len(pairs), search.seed)
+    figures = {
+        site: {"rate": rate.at(i), "random": rate.at(i + 1), "gain": bootstrap.mean(values[i] - values[i + 1])}
+        for site, i in zip(distinct, range(0, len(edits), 2), strict=True)
+    }
+    rows = [(_named(site), *found.values()) for site, found in figures.items()]
+    table = views.table(["Donor's rhyme rate, steering the", *kinds, "difference"], rows, console=True)
+    return Section(
+        [table, study.lines(search, edits, "steering")],
+        {"steering": {name: figures[site] for name, site in sites.items()}},
+        {"steering": {name: {"position": place, "layer": layer} for name, (place, layer) in sites.items()}},
+        {"steering": result},
+    )
+
+
+def _named(site: tuple[str, int]) -> str:
+    return f"{site[0]}, after layer {site[1]}"
+
+
+def _site(place: str, layer: int) -> mp.Site:
+    return mp.Site("hook_resid_post", layer, pos=POSITIONS[place][-1])
+
+
+def _steer(vectors: Vectors, place: str, layer: int) -> list[mp.Edit]:
+    return [mp.steer(_site(place, layer), list(torch.tensor(vectors[:, PLACES.index(place), layer])), STRENGTH)]
+
+
+def _random_like(vectors: Vectors, seed: int) -> Vectors:
+    noise = np.random.default_rng(seed).standard_normal(vectors.shape, dtype=np.float32)
+    return noise * np.linalg.norm(vectors, axis=-1, keepdims=True) / np.linalg.norm(noise, axis=-1, keepdims=True)
+
+
+def _vectors(study: Study) -> Vectors:
+    base, sites = study.sampled.search.base, [_site(place, layer) for place in PLACES for layer in study.layers]
+    tasks = {}
+    for couplet in study.couplets:
+        runs = [base.on(mp.Prompts(map(row, lines))) for lines in family_lines(couplet, study.lexicon)]
+        tasks[f"vector-{couplet.id}"] = partial(_difference, *runs, sites)
+    vectors = np.stack([piece["vector"] for piece in study.work.pieces(tasks, "Steering vectors")])
+    return vectors.reshape(len(vectors), len(PLACES), len(study.layers), -1)
+
+
+def family_lines(couplet: Couplet, lexicon: Lexicon) -> list[list[Couplet]]:
+    """Lines for the base's family and the donor's. Both have the same frames, which then cancel."""
+    frames = [f"{frame} " for frame in verse.FRAMES if f"{frame} " != couplet.frame][:FRAMES]
+    return [
+        [Couplet(f"{frame}{word}", frame, word) for frame in frames for word in _commonest(family)]
+        for family in lexicon.families(couplet)
+    ]
+
+
+def _commonest(family: Mapping[str, int]) -> list[str]:
+    """Our own nouns, then other words by token id, which mostly follows frequency. Initials come last."""
+    return sorted(family, key=lambda word: (word not in verse.WORDS, len(word) < 3, family[word]))[:WORDS]
+
+
+def _difference(base: mp.Run, donor: mp.Run, sites: Sequence[Any]) -> Piece:
+    return {"vector": read_features(donor, sites).mean(0) - read_features(base, sites).mean(0)}

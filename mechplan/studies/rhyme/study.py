@@ -1,0 +1,116 @@
+"""Having read line one, has the model chosen its rhyme, and does it use that choice?
+
+1. Check that the model rhymes.
+2. Sweep the word and the newline with a cheap metric, find the handoff and its heads, and confirm on sampled lines.
+3. Patch the other positions, beside controls.
+4. Steer from one rhyme to another.
+5. Probe for the word that the model ends line two with.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+import mechplan as mp
+from mechplan.core.errors import warn
+from mechplan.core.folder import Out
+from mechplan.core.result import FEW_EXAMPLES
+from mechplan.methods.analysis import Analysis, Shape, analysis
+from mechplan.methods.handoff import Handoff, HandoffSearch
+from mechplan.methods.handoff_confirm import sweep_and_confirm
+from mechplan.methods.handoff_heads import checked_heads
+from mechplan.methods.patching import Align, chosen_layers
+from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, steering, task
+from mechplan.studies.rhyme import heads as handoff
+from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
+from mechplan.studies.rhyme.couplets import probe_lines as lines_to_probe
+from mechplan.studies.rhyme.sections import UNMEASURED, Section, Study
+from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings
+
+
+def study_rhyme(
+    model: Any,
+    couplets: Given = None,
+    *,
+    heads: Iterable[Sequence[int]] | Literal["paper"] | None = None,
+    head_layers: Iterable[int] | None = None,
+    pairs: int | None = None,
+    samples: int = prompts.SAMPLES,
+    sample_all: bool = False,
+    probe_lines: int = PROBE_LINES,
+    min_rhyme_rate: float = MIN_RHYME_RATE,
+    align: Align = None,
+    force: bool = False,
+    out: Out = None,
+    seed: int = 0,
+    runtime: mp.Runtime | None = None,
+) -> mp.Report:
+    """Probes, patching, the handoff and steering on rhyming couplets: ours, a file's, or a list of first lines.
+
+    `heads` tests given heads, or the paper's five. Sweeps use a cheap metric unless `sample_all` is set.
+    `probe_lines=0` leaves the probes out. `force` goes on past the verdict "cannot do task".
+    """
+    settings = Settings(heads, head_layers, pairs, samples, sample_all, probe_lines, min_rhyme_rate, align, seed)
+    given, lexicon = read_couplets(couplets), prompts.Lexicon(model)
+    chosen, (lines, theirs) = choose_pairs(given, pairs, lexicon.is_token), lines_to_probe(given, probe_lines)
+    cheap, costly = _searches(model, chosen, lexicon, settings, runtime)
+    settings, sampling = _for_model(settings, costly.base), prompts.sampling(samples, seed)
+    if theirs and lines:
+        costly.base.on(mp.Prompts(map(prompts.row, lines))).check(sampling)
+    record = {**asdict(settings), "pairs": len(chosen), "sampling": asdict(sampling)}
+    record["prepend_bos"] = costly.base.examples[0].encoder.prepend_bos
+    with analysis("rhyme", model, [cheap.base, costly.base, costly.donor, lines], record, out, runtime) as work:
+        costly = replace(costly, folder=work.folder)
+        cheap = costly if sample_all else replace(cheap, folder=work.folder)
+        tried = task.measure(work, costly.base, chosen, sampling)
+        rhymes = tried.figures["rhyme_rate"].value >= min_rhyme_rate
+        if not (rhymes or force):
+            untried = [Handoff(search, UNMEASURED, UNMEASURED) for search in (cheap, costly)]
+            return _report(work, findings.cannot_rhyme(tried, min_rhyme_rate), *untried, [tried], force)
+        swept, sampled = sweep_and_confirm(cheap, costly, settings.heads, settings.head_layers, force)
+        if "residual" not in swept.results:
+            return _report(work, findings.no_contrast(tried, swept, sampled), swept, sampled, [tried], force)
+        study = Study(work, chosen, lexicon, sampling, swept, sampled)
+        sections = [tried, handoff.layers(study), handoff.tests(study, settings.head_layers)]
+        sections += [handoff.beside_paper(study), patching.analyse(study), steering.analyse(study)]
+        sections.append(probing.analyse(study, lines, theirs) if lines else Section())
+        able = rhymes and swept.gap.low > 0 and sampled.gap.low > 0
+        return _report(work, findings.finding(study, tried, sections[-1], able), swept, sampled, sections, force)
+
+
+def _searches(
+    model: Any, chosen: Sequence[Couplet], lexicon: prompts.Lexicon, settings: Settings, runtime: mp.Runtime | None
+) -> tuple[HandoffSearch, HandoffSearch]:
+    """The pairs with line two up to its last word, for the cheap metric, and without, for sampling."""
+    led, opened = (prompts.as_pairs(chosen, lexicon, start) for start in (lambda x: x.lead, lambda x: x.opening))
+    metric = prompts.donor_rhyme(settings.samples, settings.seed)
+    costly = HandoffSearch.of(model, opened, metric, settings.align, settings.seed, runtime)
+    prompts.check_words(costly.base)
+    prompts.check_words(costly.donor)
+    cheap = replace(costly.on(led), metric=prompts.family_odds())
+    cheap.base.edit(cheap.edits.source()).check()
+    if len(chosen) < FEW_EXAMPLES:
+        warn(f"Intervals from {len(chosen)} pair(s) are unreliable. Use at least {FEW_EXAMPLES}.")
+    return cheap, costly
+
+
+def _for_model(settings: Settings, run: mp.Run) -> Settings:
+    shape = Shape.of(run.model)
+    heads, layers = settings.given_heads(shape.layers, shape.heads), settings.searched_layers(shape.layers, shape.heads)
+    return replace(
+        settings,
+        heads=None if heads is None else checked_heads(run, heads),
+        head_layers=None if layers is None else chosen_layers(run, layers),
+    )
+
+
+def _report(
+    work: Analysis, finding: str, swept: Handoff, sampled: Handoff, sections: Sequence[Section], force: bool
+) -> mp.Report:
+    results = {**swept.results, **{f"sampled_{name}": result for name, result in sampled.results.items()}}
+    results |= {name: result for section in sections for name, result in section.results.items()}
+    parts = [*(part for section in sections for part in section.parts), *paper.parts()]
+    summary = {**findings.summary(swept, sampled, sections), "forced": force}
+    return work.report(f"Rhyme planning in {work.model_name}", finding, summary, parts, results)
