@@ -1,1 +1,40 @@
 """When a model commits to an answer, and whether its reasoning window can be transplanted or steered."""
+
+from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.reasoning.decisions import Decision
+from mechplan.studies.reasoning.directions import fit_directions
+from mechplan.studies.reasoning.environment import Environment
+from mechplan.studies.reasoning.files import read_decisions
+from mechplan.studies.reasoning.grid import DoorKey
+from mechplan.studies.reasoning.hidden import read_decisiveness
+from mechplan.studies.reasoning.rollouts import roll_out
+from mechplan.studies.reasoning.study import study_reasoning
+from mechplan.studies.reasoning.text_edits import disown_reasoning, transplant_text
+from mechplan.studies.reasoning.traces import trace_decisions
+from mechplan.studies.reasoning.trials import pair_up
+from mechplan.studies.reasoning.window_edits import (
+    delete_sublayers,
+    steer_window,
+    transplant_low_rank,
+    transplant_window,
+)
+
+__all__ = [
+    "Agent",
+    "Decision",
+    "DoorKey",
+    "Environment",
+    "delete_sublayers",
+    "disown_reasoning",
+    "fit_directions",
+    "pair_up",
+    "read_decisions",
+    "read_decisiveness",
+    "roll_out",
+    "steer_window",
+    "study_reasoning",
+    "trace_decisions",
+    "transplant_low_rank",
+    "transplant_text",
+    "transplant_window",
+]

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from scipy.special import logsumexp
+from torch import Tensor
 
 import mechplan as mp
 from mechplan.core.chat import render_chat
 from mechplan.core.errors import InputError
 from mechplan.core.prompts import Row
-from mechplan.core.tokens import Example
+from mechplan.core.tokens import Example, Tokens
 from mechplan.studies.reasoning.decisions import Decision, parse_answer
 from mechplan.studies.reasoning.formats import choose_format
 
-OPTIONS = mp.answers("options")
+OPTIONS = mp.answers("options"), mp.column("options")
 PROMPTS_AT_ONCE = 512  # each is held as tokens, so this bounds the memory
 
 
@@ -30,9 +31,9 @@ class Forced(NamedTuple):
     outside: float
 
     @classmethod
-    def of(cls, scores: Any, example: Example) -> Forced:
-        """From the options' log-probabilities, as `answers("options")` reads them."""
-        logs, tokens = np.array(scores.cpu(), dtype=float), example.answers("options")
+    def of(cls, scores: Float[Tensor, "option"], tokens: Sequence[Tokens]) -> Forced:
+        """From the options' log-probabilities and their tokens, which are what `OPTIONS` reads."""
+        logs = np.array(scores.tolist())
         # The probability of "1" includes that of "10", where the two start with the same token.
         for short in sorted(range(len(logs)), key=lambda i: -len(tokens[i])):
             size = len(tokens[short])
@@ -56,6 +57,7 @@ class Agent:
         self.format = choose_format(self.encoder.tokenizer, preset, suffix)
         self._markers = tuple(self.encoder.tokenizer.get_added_vocab())
         self._last: tuple[Any, str] = (None, "")
+        self._options: dict[tuple[str, ...], list[Tokens]] = {}
 
     def context(self, decision: Decision) -> str:
         """All the text before the reasoning: the prompt through the chat template, and the opening."""
@@ -64,16 +66,37 @@ class Agent:
         return self._last[1]
 
     def run(
-        self, decisions: Sequence[Decision], suffix: str | Sequence[str] | None = None, ids: Sequence[str] | None = None
+        self,
+        decisions: Sequence[Decision],
+        suffix: str | Sequence[str] | None = None,
+        ids: Sequence[str] | None = None,
+        spans: Sequence[Mapping[str, tuple[int, int]]] | None = None,
     ) -> mp.Run:
         """Each decision's prompt, reasoning and suffix, with the spans "prompt" and "reasoning" (unless it is empty).
 
-        The suffix, one or one each, forces the answer unless given. The column "options" holds the options.
+        The suffix, one or one each, forces the answer unless given. The column "options" holds the options' tokens.
+        More `spans` are ranges of characters, counted from the start of the reasoning.
         """
         suffix = self.format.suffix if suffix is None else suffix
         suffixes = [suffix] * len(decisions) if isinstance(suffix, str) else suffix
         names = ids or [str(number) for number in range(1, len(decisions) + 1)]
-        return self._start.on(mp.Prompts([self._row(*one) for one in zip(decisions, suffixes, names, strict=True)]))
+        rows = zip(decisions, suffixes, names, spans or [{}] * len(decisions), strict=True)
+        return self._start.on(mp.Prompts([self._row(*row) for row in rows]))
+
+    def option_tokens(self, options: Sequence[str], suffix: str) -> list[Tokens]:
+        """The options as they are tokenised after a suffix."""
+        key = (suffix, *options)
+        if key not in self._options:
+            example = Example("", "The suffix", self.encoder.encode(suffix)[0], {}, {"": options}, self.encoder, suffix)
+            self._options[key] = example.answers("")
+        return self._options[key]
+
+    def token_starts(self, decision: Decision) -> tuple[int, list[int]]:
+        """How many tokens come before the reasoning, and the character at which each of its own starts."""
+        before = self.context(decision)
+        offsets = self.encoder.encode(before + decision.text, decision.name)[1]
+        starts = [max(0, start - len(before)) for start, end in offsets if end > len(before)]
+        return len(offsets) - len(starts), starts
 
     def force(self, decisions: Sequence[Decision], suffix: str | Sequence[str] | None = None) -> list[Forced]:
         """What each decision's reasoning, as it stands, makes of its options.
@@ -97,11 +120,12 @@ class Agent:
         reasoning, final = self.format.split(response)
         return replace(decision, reasoning=reasoning, final=final, answer=parse_answer(final, decision.options))
 
-    def _row(self, decision: Decision, suffix: str, name: str) -> Row:
+    def _row(self, decision: Decision, suffix: str, name: str, more: Mapping[str, tuple[int, int]]) -> Row:
         before = self.context(decision)
-        text = before + decision.text
-        spans = {"prompt": (0, len(before)), "reasoning": (len(before), len(text)) if decision.text else None}
-        return Row(text + suffix, name, decision.name, spans, {"options": list(decision.options)})
+        ranges = {"prompt": (-len(before), 0), **({"reasoning": (0, len(decision.text))} if decision.text else {})}
+        spans = {span: (len(before) + start, len(before) + stop) for span, (start, stop) in {**ranges, **more}.items()}
+        columns = {"options": self.option_tokens(decision.options, suffix)} if suffix else {}
+        return Row(before + decision.text + suffix, name, decision.name, spans, columns)
 
     def _rendered(self, prompt: Any, where: str) -> str:
         tokenizer = self.encoder.tokenizer
@@ -122,5 +146,4 @@ class Agent:
 
 def forced(run: mp.Run) -> Iterator[Forced]:
     """The forced answers of a run from `Agent.run`, under its edits."""
-    for example, (scores,) in zip(run.examples, run.stream(OPTIONS), strict=True):
-        yield Forced.of(scores, example)
+    return (Forced.of(*values) for values in run.stream(*OPTIONS))

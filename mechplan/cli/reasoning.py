@@ -1,0 +1,63 @@
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+import mechplan as mp
+from mechplan.cli import options
+
+
+def reasoning(
+    traces: Annotated[
+        Path | None,
+        typer.Argument(
+            help="CSV, TSV, JSON or JSON Lines with prompt, reasoning, options, answer and trajectory. "
+            "With no reasoning column, the model's own is sampled.",
+            show_default="games on the DoorKey grid",
+            readable=False,
+        ),
+    ] = None,
+    model: options.Model = "organism:reasoner",
+    out: options.OutDir = None,
+    preset: Annotated[
+        Literal["auto", "harmony", "think", "chat"], typer.Option(help="How the model opens and ends its reasoning.")
+    ] = "auto",
+    suffix: Annotated[
+        str | None, typer.Option(help=r"Text that forces the answer; \n is a newline.", show_default="the preset's")
+    ] = None,
+    layers: Annotated[
+        str | None, typer.Option(help="Edit these layers, as in 4-8.", show_default="up to 8, evenly spread")
+    ] = None,
+    window: Annotated[int, typer.Option(min=1, help="Edit this many of the reasoning's last tokens.")] = 12,
+    edited: Annotated[int, typer.Option(min=1, help="Try each edit on up to this many decisions.")] = 100,
+    trajectories: Annotated[int, typer.Option(min=1, help="Games to play, with no TRACES.")] = 40,
+    max_steps: Annotated[int, typer.Option(min=1, help="Moves in a game.")] = 8,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a sampled response.")] = 1024,
+    temperature: Annotated[float, typer.Option(min=0, help="For sampled responses.")] = 0.7,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    memory_gb: options.MemoryGb = None,
+    workers: options.Workers = 0,
+    ray: options.Ray = None,
+) -> None:
+    """Find when a model commits to its answer, and whether its reasoning can be transplanted or steered."""
+    settings: dict[str, Any] = {
+        "preset": preset,
+        "suffix": suffix and suffix.replace(r"\n", "\n"),
+        "layers": options.parse_layers(layers, "--layers"),
+        "window": window,
+        "edited": edited,
+        "trajectories": trajectories,
+        "max_steps": max_steps,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "seed": seed,
+    }
+    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    from mechplan.studies.reasoning import read_decisions, study_reasoning
+
+    given = None if traces is None else read_decisions(traces)
+    out = options.folder(out, "reasoning", given, model, settings, dtype)
+    report = study_reasoning(options.load(model, device, dtype), given, **settings, out=out, runtime=runtime)
+    options.show(report, out)

@@ -1,0 +1,113 @@
+"""What the study found, and its summary."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from mechplan.core.stats import Estimate, with_intervals
+from mechplan.studies.reasoning.screening import REASONS, Skipped
+from mechplan.studies.reasoning.traces import Trace
+from mechplan.studies.reasoning.trials import Outcome
+
+UNMEASURED = Estimate(np.nan, np.nan, np.nan)
+HEADLINES = ("text", "window", "low_rank", "steering", "random")
+
+
+@dataclass(frozen=True)
+class Edits:
+    """The window edits on the reported trajectories, and what was chosen on the others."""
+
+    layer: int
+    steering_layer: int
+    strength: float
+    ranks: Mapping[str, int]
+    chosen_on: Sequence[str]
+    window: Outcome
+    low_rank: Outcome
+    steering: Outcome
+    deletion: Outcome
+    disowning: Outcome
+    decisiveness: Mapping[str, Estimate]
+
+
+@dataclass
+class Findings:
+    """`parts` holds each part of the study that could be measured, and `unmeasured` the reason for each other."""
+
+    traces: Sequence[Trace]
+    skipped: Sequence[Skipped]
+    layer: int
+    parts: dict[str, Any] = field(default_factory=dict)
+    unmeasured: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """Every edit and control at the latest cut, or at the chosen layer and strength."""
+        found = {}
+        if text := self.parts.get("text_transplant"):
+            late = text.at(share=text.axes["share"][-1])
+            found |= {"text": late.at(donor="other"), "text_congruent": late.at(donor="congruent")}
+        if edits := self.parts.get("window_edits"):
+            whole, low = edits.window.at(layer=edits.layer), edits.low_rank.at(layer=edits.layer)
+            steered = edits.steering.at(layer=edits.steering_layer, strength=edits.strength)
+            found |= {
+                "window": whole.at(donor="other"),
+                "window_congruent": whole.at(donor="congruent"),
+                "low_rank": low.at(subspace="actions", basis="fitted"),
+                "low_rank_random": low.at(subspace="actions", basis="random"),
+                "rank_one": low.at(subspace="decisiveness", basis="fitted"),
+                "rank_one_random": low.at(subspace="decisiveness", basis="random"),
+                "steering": steered.at(direction="action"),
+                "random": steered.at(direction="random"),
+                "disowning": edits.disowning.at(sentence="disowning"),
+                "neutral": edits.disowning.at(sentence="neutral"),
+            }
+        return found
+
+    def advantage(self, edit: str, control: str) -> Estimate:
+        """An edit's redirected share minus its control's, on the same decisions."""
+        if edit not in (outcomes := self.outcomes):
+            return UNMEASURED
+        trials = outcomes[edit].trials
+        return trials.bootstrap.mean(outcomes[edit].prefers(trials.targets) - outcomes[control].prefers(trials.targets))
+
+    def summary(self) -> dict[str, Any]:
+        """Each figure is a number or null, and `intervals` has its bounds under the same keys."""
+        outcomes, absent = self.outcomes, dict.fromkeys(HEADLINES, UNMEASURED)
+        figures = {
+            "commitment_median": self.parts.get("commitment", {}).get("median", UNMEASURED),
+            "redirected": absent | {name: outcome.redirected for name, outcome in outcomes.items()},
+            "changed": absent | {name: outcome.changed for name, outcome in outcomes.items()},
+            "steering_minus_random": self.advantage("steering", "random"),
+            **{name: self.parts.get(name, {}) for name in ("commitment", "attention", "readout", "decoding")},
+            "sentence": {name: x for name, x in self.parts.get("sentence", {}).items() if name != "cuts"},
+        }
+        counts = Counter(one.reason for one in self.skipped)
+        return {
+            "decisions": len(self.traces) + len(self.skipped),
+            "studied": len(self.traces),
+            "skipped": {reason: counts[reason] for reason in REASONS},
+            "skipped_decisions": [
+                {"where": x.decision.name, "reason": x.reason, "found": x.found} for x in self.skipped
+            ],
+            "unmeasured": self.unmeasured,
+            **with_intervals(figures),
+            "clusters": self.parts.get("clusters", []),
+            **self._edits(),
+        }
+
+    def _edits(self) -> dict[str, Any]:
+        sweeps = {"text": self.parts["text_transplant"]} if "text_transplant" in self.parts else {}
+        chosen = None
+        if edits := self.parts.get("window_edits"):
+            sweeps |= {name: getattr(edits, name) for name in ("window", "low_rank", "steering", "deletion")}
+            chosen = {
+                name: getattr(edits, name) for name in ("layer", "steering_layer", "strength", "ranks", "chosen_on")
+            }
+            chosen["reported_on"] = sorted({base.decision.trajectory for base in edits.window.trials.bases})
+        return {"chosen": chosen, "sweeps": {name: x.table().to_dict("records") for name, x in sweeps.items()}}

@@ -1,0 +1,74 @@
+"""Which decisions can be studied, and why the others can't."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from mechplan.core.errors import InputError, brief, warn
+from mechplan.methods.analysis import Shape
+from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.reasoning.decisions import Decision, parse_answer
+from mechplan.studies.reasoning.sentences import DISOWNING, URGING
+
+REASONS = ("empty_trace", "missing_answer", "unparsable_answer", "past_context")
+FUSING = 2  # joined text may take a token or two more than its parts
+
+
+class Skipped(NamedTuple):
+    decision: Decision
+    reason: str
+    found: str = ""
+
+
+def screen(agent: Agent, decisions: Sequence[Decision]) -> tuple[list[Decision], list[Skipped]]:
+    """The decisions that can be studied, with any markers and final JSON taken off their reasoning, and the rest."""
+    context = Shape.of(agent.model).context
+    tidy = [_tidy(agent, decision) for decision in decisions]
+    faults = [_fault(agent, decision, context) for decision in tidy]
+    return [one for one, fault in zip(tidy, faults, strict=True) if not fault], [fault for fault in faults if fault]
+
+
+def tokens_needed(agent: Agent, decision: Decision) -> int:
+    """The whole trace, with the longest sentence that is ever added, the suffix and the longest option."""
+    suffix, longest = agent.format.suffix, max(decision.options, key=len)
+    added = max(len(agent.encoder.bare(x + suffix, decision.name)[0]) for x in (DISOWNING, URGING.format(longest)))
+    before, starts = agent.token_starts(decision)
+    return before + len(starts) + added + max(map(len, agent.option_tokens(decision.options, suffix))) + FUSING
+
+
+def check_readable(agent: Agent, decisions: Sequence[Decision]) -> None:
+    """An organism knows a few phrases only. Its answers to any others would look like results."""
+    for decision in decisions:
+        tokens = agent.option_tokens(decision.options, agent.format.suffix)
+        if len(set(tokens)) < len(tokens):
+            raise InputError(
+                f"{decision.name}: this model's tokenizer can't tell the options {brief(decision.options)} apart. "
+                "Name the model that should read these decisions, with --model."
+            )
+    unknown = agent.encoder.tokenizer.unk_token_id
+    if unknown is not None and unknown not in (
+        agent.encoder.tokenizer.eos_token_id,
+        agent.encoder.tokenizer.bos_token_id,
+    ):
+        unread = [one for one in decisions if unknown in agent.encoder.bare(agent.context(one) + one.text, one.name)[0]]
+        if unread:
+            warn(f"{len(unread)} decision(s) hold text that this model has no tokens for, first {unread[0].name}.")
+
+
+def _tidy(agent: Agent, decision: Decision) -> Decision:
+    final = decision.final or decision.answer or ""
+    answer = decision.answer and parse_answer(decision.answer, decision.options)
+    return replace(decision, reasoning=agent.format.split(decision.text)[0], answer=answer or None, final=final)
+
+
+def _fault(agent: Agent, decision: Decision, context: int) -> Skipped | None:
+    if not decision.text.strip():
+        return Skipped(decision, "empty_trace")
+    if (needed := tokens_needed(agent, decision)) > context:
+        return Skipped(decision, "past_context", f"{needed} tokens with the suffix; the context holds {context}")
+    if decision.answer is None:
+        said = decision.final.strip()
+        return Skipped(decision, "unparsable_answer", brief(said)) if said else Skipped(decision, "missing_answer")
+    return None

@@ -1,0 +1,188 @@
+"""The forced answer at every cut of a trace, and the hidden states there, from one pass over it."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Float, Int
+from scipy.special import entr
+
+import mechplan as mp
+from mechplan.core.errors import InputError
+from mechplan.core.folder import Piece
+from mechplan.methods.analysis import Analysis, Shape
+from mechplan.studies.reasoning.agent import OPTIONS, Agent, Forced
+from mechplan.studies.reasoning.decisions import Decision
+from mechplan.studies.reasoning.sentences import cuts_of
+
+WINDOW = 12
+CUTS_AT_ONCE = 256
+MAX_HIDDEN_CUTS = 10_000  # hidden states are kept for a random sample of traces with about this many cuts
+
+
+class Hidden(NamedTuple):
+    """At each cut but the empty one: means over the window and the newest sentence, and attention to that."""
+
+    window: Float[np.ndarray, "cut width"]
+    sentence: Float[np.ndarray, "cut width"]
+    attention: Float[np.ndarray, "cut"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """A decision's forced answers. `cuts` are in characters, from 0, and `tokens` counts the reasoning before each."""
+
+    decision: Decision
+    cuts: Sequence[int]
+    tokens: Int[np.ndarray, "cut"]
+    probabilities: Float[np.ndarray, "cut option"]
+    outside: Float[np.ndarray, "cut"]
+    hidden: Hidden | None = None
+
+    @property
+    def preferred(self) -> Int[np.ndarray, "cut"]:
+        return self.probabilities.argmax(1)
+
+    @property
+    def final(self) -> str:
+        """The option that is preferred after the whole reasoning. A sampled answer may be another."""
+        return self.decision.options[self.preferred[-1]]
+
+    @property
+    def eventual(self) -> Float[np.ndarray, "cut"]:
+        """The probability of the answer that was given."""
+        return self.probabilities[:, list(self.decision.options).index(str(self.decision.answer))]
+
+    @property
+    def decisiveness(self) -> Float[np.ndarray, "cut"]:
+        return decisiveness(self.probabilities)
+
+    @property
+    def switches(self) -> np.ndarray:
+        """For each cut but the empty one, whether the preferred option changes there."""
+        return np.diff(self.preferred) != 0
+
+    @property
+    def commitment(self) -> int:
+        """The index of the cut from which the preferred option never changes."""
+        return commitment_index(self.preferred)
+
+    @property
+    def shares(self) -> Float[np.ndarray, "cut"]:
+        """Each cut's place, as a share of the reasoning's tokens."""
+        return self.tokens / self.tokens[-1]
+
+    @property
+    def sentences(self) -> list[str]:
+        """The text that each cut but the empty one adds."""
+        return [self.decision.text[start:stop] for start, stop in pairwise(self.cuts)]
+
+    def __repr__(self) -> str:
+        return (
+            f"Trace({self.decision.name}: commits to {self.final!r} at cut {self.commitment} of {len(self.cuts) - 1})"
+        )
+
+
+def decisiveness(probabilities: Float[np.ndarray, "... option"]) -> Float[np.ndarray, "..."]:
+    """0 where the options are equally likely, and 1 where one is certain."""
+    return 1 - entr(probabilities).sum(-1) / np.log(probabilities.shape[-1])
+
+
+def commitment_index(preferred: Sequence[int] | np.ndarray) -> int:
+    """The start of the last unbroken run of one value."""
+    return int(np.flatnonzero(np.diff(preferred)).max(initial=-1)) + 1
+
+
+def window(size: int = WINDOW) -> Any:
+    """The last reasoning tokens of a run from `Agent.run`: fewer, where the trace is shorter."""
+    if size < 1:
+        raise InputError(f"The window holds 1 token or more: found {size}.")
+    return mp.span("reasoning")[-size:]
+
+
+def trace_decisions(
+    agent: Agent,
+    decisions: Sequence[Decision],
+    *,
+    layer: int | None = None,
+    size: int = WINDOW,
+    seed: int = 0,
+    work: Analysis | None = None,
+) -> list[Trace]:
+    """Force the answer after every sentence. With `layer`, keep hidden states there, for windows of `size`."""
+    for decision in decisions:
+        if not decision.text.strip() or decision.answer not in decision.options:
+            raise InputError(f"{decision.name} needs some reasoning, and an answer among its options. Leave it out.")
+    cuts = [cuts_of(decision.text) for decision in decisions]
+    sites = [] if layer is None else _sites(agent, layer, size)
+    watched = _sample(cuts, seed) if sites else set()
+    groups = [(group, sites) for group in _groups(cuts, watched)]
+    groups += [(group, []) for group in _groups(cuts, set(range(len(cuts))) - watched)]
+    tasks = {
+        f"cuts-{group[0]}": partial(_piece, agent, {i: decisions[i] for i in group}, reads) for group, reads in groups
+    }
+    pieces = work.pieces(tasks, "Forced answers") if work else [task() for task in tasks.values()]
+    held = {name: array for piece in pieces for name, array in piece.items()}
+    return [_trace(decision, cuts[i], held, i) for i, decision in enumerate(decisions)]
+
+
+def _sites(agent: Agent, layer: int, size: int) -> list[mp.Site]:
+    patterns = [mp.pattern(one, pos=-1) for one in Shape.of(agent.model).attention_layers]
+    return [mp.resid(layer, window(size)), mp.resid(layer, "newest"), *patterns]
+
+
+def _sample(cuts: Sequence[Sequence[int]], seed: int) -> set[int]:
+    order = np.random.default_rng(seed).permutation(len(cuts))
+    return set(order[np.cumsum([len(cuts[i]) for i in order]) <= MAX_HIDDEN_CUTS].tolist())
+
+
+def _groups(cuts: Sequence[Sequence[int]], members: Collection[int]) -> Iterator[list[int]]:
+    group: list[int] = []
+    for index in sorted(members):
+        if group and sum(len(cuts[i]) for i in (*group, index)) > CUTS_AT_ONCE:
+            yield group
+            group = []
+        group.append(index)
+    yield from [group] if group else []
+
+
+def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site]) -> Piece:
+    owners, branches, spans, piece = [], [], [], {}
+    for index, decision in decisions.items():
+        cuts, starts = cuts_of(decision.text), agent.token_starts(decision)[1]
+        counts = [bisect_left(starts, cut) for cut in cuts]
+        piece[f"{index}.tokens"] = np.array(counts)
+        owners += [index] * len(cuts)
+        branches += [decision.cut(cut) for cut in cuts]
+        # The empty cut has no reasoning to read, so it reads the prompt's end, and that is dropped.
+        spans.append({"reasoning": (-1, 0), "newest": (-1, 0)})
+        # A token that straddles a cut belongs to the sentence in which it starts.
+        spans += [
+            {"newest": (starts[min(a, b - 1)], cut)} for (a, b), cut in zip(pairwise(counts), cuts[1:], strict=True)
+        ]
+    run, found = agent.run(branches, spans=spans), {}
+    for index, example, (scores, tokens, *read) in zip(owners, run.examples, run.stream(*OPTIONS, *sites), strict=True):
+        values = Forced.of(scores, tokens)._asdict() | (_hidden(read, example.spans["newest"]) if read else {})
+        for name, value in values.items():
+            found.setdefault(f"{index}.{name}", []).append(value)
+    return piece | {name: np.array(values) for name, values in found.items()}
+
+
+def _hidden(read: Sequence[torch.Tensor], newest: Sequence[int]) -> dict[str, Any]:
+    last, sentence, *patterns = read
+    attention = [float(pattern[0][:, list(newest)].sum(-1).mean()) for pattern in patterns]
+    means = (states.mean(0).cpu().numpy() for states in (last, sentence))
+    return dict(zip(Hidden._fields, (*means, np.mean(attention) if attention else np.nan), strict=True))
+
+
+def _trace(decision: Decision, cuts: Sequence[int], held: Piece, index: int) -> Trace:
+    hidden = Hidden(*(held[f"{index}.{name}"][1:] for name in Hidden._fields)) if f"{index}.window" in held else None
+    tokens, probabilities, outside = (held[f"{index}.{name}"] for name in ("tokens", "probabilities", "outside"))
+    return Trace(decision, cuts, tokens, probabilities, outside, hidden)

@@ -1,0 +1,114 @@
+"""Decisions paired with donors, and what an intervention makes of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float
+
+from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.methods.analysis import Shape
+from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.reasoning.commitment import by_trajectory
+from mechplan.studies.reasoning.hidden import TooFew
+from mechplan.studies.reasoning.screening import tokens_needed
+from mechplan.studies.reasoning.traces import Trace
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trials:
+    """Each base with a donor that answered otherwise, and a congruent one that answered the same, if there is one."""
+
+    agent: Agent
+    bases: Sequence[Trace]
+    donors: Sequence[Trace]
+    congruent: Sequence[Trace | None]
+    seed: int = 0
+
+    def __len__(self) -> int:
+        return len(self.bases)
+
+    @cached_property
+    def bootstrap(self) -> Bootstrap:
+        return by_trajectory(self.bases, self.seed)
+
+    @property
+    def targets(self) -> np.ndarray:
+        """The donors' answers, as indices among their bases' options."""
+        pairs = zip(self.bases, self.donors, strict=True)
+        return np.array([list(base.decision.options).index(str(donor.decision.answer)) for base, donor in pairs])
+
+
+def pair_up(agent: Agent, traces: Sequence[Trace], *, limit: int | None = None, seed: int = 0) -> Trials:
+    """Draw up to `limit` bases, and their donors, from these traces.
+
+    A donor's answer is an option that its base neither gave nor prefers, so nothing is redirected without an edit.
+    """
+    random, context = np.random.default_rng(seed), Shape.of(agent.model).context
+    found: list[tuple[Trace, Trace, Trace | None]] = []
+    for base in (traces[i] for i in random.permutation(len(traces))):
+        if len(found) == limit:
+            break
+        room, own = context - tokens_needed(agent, base.decision) + base.tokens[-1], base.decision.answer
+        others = [traces[i] for i in random.permutation(len(traces)) if traces[i] is not base]
+        others = [other for other in others if other.tokens[-1] <= room]
+        wanted = set(base.decision.options) - {own, base.final}
+        if donor := next((other for other in others if other.decision.answer in wanted), None):
+            found.append((base, donor, next((other for other in others if other.decision.answer == own), None)))
+    if not found:
+        raise TooFew(
+            f"None of {len(traces)} decision(s) has a donor: another whose answer is an option that it neither gave "
+            "nor prefers. Add decisions with the same options and other answers."
+        )
+    bases, donors, congruent = zip(*found, strict=True)
+    return Trials(agent, bases, donors, congruent, seed)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Outcome:
+    """The option that each base prefers in each cell of `axes`, as an index. NaN was not measured.
+
+    `changed` is the share that no longer prefer what they did, and `redirected` those that prefer the donor's answer.
+    """
+
+    trials: Trials
+    axes: Mapping[str, Sequence[Any]]
+    preferred: Float[np.ndarray, "*cell trial"]
+
+    @property
+    def changed(self) -> Estimate:
+        return self.trials.bootstrap.mean(1 - self.prefers([base.preferred[-1] for base in self.trials.bases]))
+
+    @property
+    def redirected(self) -> Estimate:
+        return self.trials.bootstrap.mean(self.prefers(self.trials.targets))
+
+    def prefers(self, options: Sequence[int] | np.ndarray) -> Float[np.ndarray, "*cell trial"]:
+        return np.where(np.isnan(self.preferred), np.nan, self.preferred == options)
+
+    def at(self, **labels: Any) -> Outcome:
+        """The outcome at one value of some axes, as in `outcome.at(layer=8)`."""
+        index = tuple(
+            list(values).index(labels[name]) if name in labels else slice(None) for name, values in self.axes.items()
+        )
+        return Outcome(
+            self.trials, {name: x for name, x in self.axes.items() if name not in labels}, self.preferred[index]
+        )
+
+    def table(self) -> pd.DataFrame:
+        """A row for each cell, with both shares and their 95% intervals."""
+        cells = pd.MultiIndex.from_product(self.axes.values(), names=list(self.axes)) if self.axes else None
+        columns = {
+            name + end: np.ravel(part)
+            for name, estimate in {"changed": self.changed, "redirected": self.redirected}.items()
+            for end, part in zip(("", "_low", "_high"), estimate, strict=True)
+        }
+        return pd.DataFrame(columns, cells).reset_index(drop=cells is None)
+
+    def __repr__(self) -> str:
+        return self.table().round(2).to_string(index=False)

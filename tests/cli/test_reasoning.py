@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from mechplan.cli.main import main
+
+CAPITALS = {"France": "Paris", "Norway": "Oslo", "Argentina": "Buenos Aires"}
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["reasoning", *map(str, arguments)])
+    return stop.value.code
+
+
+def test_a_bad_file_is_refused_before_a_model_loads(tmp_path, capsys):
+    (path := tmp_path / "traces.csv").write_text("prompt,options\nWhich?,A\n")
+    assert run(path, "--out", tmp_path / "out") == 2
+    assert capsys.readouterr().err.startswith(f'Error: {path}, row 1: "options"')
+
+
+@pytest.mark.slow
+def test_a_traces_file_on_a_real_model(tmp_path, capsys):
+    rows = [
+        {
+            "prompt": f"{opening} the capital of {country}?",
+            "reasoning": f"The question is about {country}. So the answer is {city}.",
+            "options": list(CAPITALS.values()),
+            "answer": city,
+            "trajectory": opening,
+        }
+        for opening in ("What is", "Which city is")
+        for country, city in CAPITALS.items()
+    ]
+    faults = [{"reasoning": ""}, {"answer": None}, {"answer": "Rome"}, {"reasoning": "Let me think. " * 3000}]
+    (path := tmp_path / "traces.jsonl").write_text("\n".join(map(json.dumps, rows + [rows[0] | x for x in faults])))
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert run(path, "--model", model, "--out", tmp_path / "out", "--layers", "15-15", "--edited", 2) == 0
+    summary = json.loads((tmp_path / "out" / "summary.json").read_text())
+    assert (summary["studied"], list(summary["skipped"].values())) == (6, [1, 1, 1, 1])
+    assert summary["commitment"]["agreement"] > 0.8
+    assert summary["redirected"]["window"] is not None
+    for shown in (capsys.readouterr().out, (tmp_path / "out" / "report.html").read_text()):
+        assert all(f"traces.jsonl, row {row}" in shown for row in range(7, 11))
