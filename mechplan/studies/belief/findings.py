@@ -44,6 +44,11 @@ class Findings:
         return Bootstrap([decision.trajectory for decision in self.decisions], self.seed)
 
     @cached_property
+    def by_state(self) -> Bootstrap:
+        """A probe's errors repeat in every visit to a state, whichever trajectory makes it."""
+        return Bootstrap([decision.state for decision in self.decisions], self.seed)
+
+    @cached_property
     def compared(self) -> Bool[np.ndarray, "decision"]:
         """The decisions that every fitted stage could decompose. Before and after are means over the same ones."""
         measured = [np.isfinite(part["gap"]) for stage in self.stages.values() for part in stage.parts.values()]
@@ -72,7 +77,8 @@ class Findings:
     def _decomposition(self, kind: str) -> dict[str, Any]:
         pre, post = (self.parts(stage, kind) for stage in ("pre", "post"))
         change = {name: post[name] - pre[name] for name in PARTS}
-        return _each(self.bootstrap.mean, {"pre": pre, "post": post, "change": change})
+        found = _each(self.bootstrap.mean, {"pre": pre, "post": post, "change": change})
+        return {**found, "change_by_state": _each(self.by_state.mean, change)}
 
     def _gap_by_move(self) -> dict[str, Estimate]:
         gap = self.parts("post", "planner")["gap"]
@@ -97,15 +103,16 @@ class Findings:
     def _decoded(self, stage: Stage) -> dict[str, Any]:
         if not stage.decoded:
             return {}
-        by_state = Bootstrap([decision.state for decision in self.decisions], self.seed)
-        gain = stage.decoded["probes"]["belief_in_truth"] - stage.decoded["blind"]["belief_in_truth"]
-        return _each(by_state.mean, {**stage.decoded, "gain": gain})
+        probes, blind = (stage.decoded[name]["belief_in_truth"] for name in ("probes", "blind"))
+        # Holding a state out makes its classes rarer in training, so an even belief can be the harder one to beat.
+        even = 1 / len(set(stage.visits.state))
+        return _each(self.by_state.mean, {**stage.decoded, "gain": probes - (blind if nanmean(blind) > even else even)})
 
     def _reported(self) -> dict[str, Any]:
         if self.asked is None:
             return {}
         return {
-            "reported": questioning.scores(self.asked.ends, self.world, self.seed),
+            "reported": questioning.scores(self.asked.ends, self.world, self.decisions, self.seed),
             "reported_against_decoded": questioning.against_decoded(
                 self.asked.ends, self.stages, self.world, self.seed
             ),

@@ -100,9 +100,9 @@ def mean(rows: pd.DataFrame, values: Any, seed: int) -> Estimate:
     return Bootstrap(list(rows["trajectory"]), seed).mean(values) if len(rows) else along.UNMEASURED
 
 
-def scores(ends: pd.DataFrame, world: World, seed: int) -> dict[str, Any]:
+def scores(ends: pd.DataFrame, world: World, decisions: Sequence[Decision], seed: int) -> dict[str, Any]:
     """By stage, scoring and kind of question. `commonest` is the control: each question's commonest true answer."""
-    truths = pd.DataFrame([{asked.name: asked.truth for asked in world.questions(state)} for state in world.open])
+    truths = pd.DataFrame([{asked.name: asked.truth for asked in world.questions(one.state)} for one in decisions])
     ends = ends.assign(commonest=ends["truth"] == ends["question"].map(truths.mode().iloc[0]))
     kinds = {ALL: ends, **dict(list(ends.groupby("kind", sort=False)))}
     return {
@@ -144,8 +144,8 @@ def _compare(ends: pd.DataFrame, asked: Sequence[str], decoded: np.ndarray, seed
 
 
 def says_blocked(of_moves: pd.DataFrame, seed: int) -> dict[str, Any]:
-    """By stage and class of move, how often the model says that the move which it makes is blocked."""
-    rows = of_moves[of_moves["about"] == "blocked"]
+    """By stage and class of move, how often the model's valid answer is that its own move is blocked."""
+    rows = of_moves[(of_moves["about"] == "blocked") & (of_moves["said"] != "")]
 
     def share(stage: str, move: str) -> Estimate:
         some = rows[(rows["stage"] == stage) & (rows["move"] == move)]

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mechplan import views
-from mechplan.core.stats import Estimate
 from mechplan.studies.belief import maps, report_words
 from mechplan.studies.belief.findings import MAIN_PARTS, Findings
 from mechplan.studies.belief.maps import STAGES
@@ -18,7 +17,7 @@ PART_NAMES = {
     "information": "information",
     "regret": "regret",
     "entropy": "entropy (nats)",
-    "random_gap": "control: a random action's gap",
+    "random_gap": "a random action's gap",
     "dropped": "belief dropped",
 }
 FITS = {
@@ -35,7 +34,7 @@ def finding(found: Findings) -> str:
     fitted = [name for name, stage in found.stages.items() if not stage.needs]
     sentences = [_split(found, fitted[-1])] if fitted else []
     if len(fitted) == 2:
-        sentences.append(_change(found.figures["change"]))
+        sentences.append(_change(found.figures))
     sentences += [_shortage(name, stage.needs) for name, stage in found.stages.items() if stage.needs]
     if len(fitted) < 2:
         sentences.append(
@@ -45,7 +44,7 @@ def finding(found: Findings) -> str:
     for name in fitted:
         if not (gain := found.figures["decoded"][name]["gain"]).low > 0:
             sentences.append(
-                f"The probes {STAGES[name]} don't clearly beat a blind belief ({gain} more belief in the true "
+                f"The probes {STAGES[name]} don't clearly beat a blind belief ({gain:.3f} more belief in the true "
                 "state), so that split may say more of the probes than of the model."
             )
     return " ".join([*sentences, _play(found)])
@@ -54,21 +53,27 @@ def finding(found: Findings) -> str:
 def _split(found: Findings, stage: str) -> str:
     parts = found.figures[stage]
     return (
-        f"{STAGES[stage].capitalize()}, a regret of {parts['regret']} splits into a gap of {parts['gap']} (not using "
-        f"the belief; {parts['random_gap']} for a random action) and information worth {parts['information']} "
-        "(not knowing the state)."
+        f"{STAGES[stage].capitalize()}, a regret of {parts['regret']:.3f} splits into a gap of {parts['gap']:.3f} "
+        f"(not using the belief; {parts['random_gap']:.3f} for a random action) and information worth "
+        f"{parts['information']:.3f} (not knowing the state)."
     )
 
 
-def _change(change: Mapping[str, Estimate]) -> str:
-    def moved(figure: Estimate) -> str:
-        return "rises" if figure.low > 0 else "falls" if figure.high < 0 else "shows no clear change"
-
-    gap, information = change["gap"], change["information"]
+def _change(figures: Mapping[str, Any]) -> str:
     return (
-        f"With reasoning, on fitted scales, the gap {moved(gap)} ({gap}) "
-        f"and the information {moved(information)} ({information})."
+        f"With reasoning, on fitted scales, the gap {_moved(figures, 'gap')} and the information "
+        f"{_moved(figures, 'information')}. With values fitted to the planner, the gap "
+        f"{_moved(figures['planner_values'], 'gap')}."
     )
+
+
+def _moved(figures: Mapping[str, Any], part: str) -> str:
+    """A change is called one only if it holds over trajectories and over states."""
+    change, by_state = figures["change"][part], figures["change_by_state"][part]
+    rises, falls = change.low > 0 and by_state.low > 0, change.high < 0 and by_state.high < 0
+    if not (rises or falls) and (change.low > 0 or change.high < 0):
+        return f"shows no clear change ({by_state:.3f} over states)"
+    return f"{'rises' if rises else 'falls' if falls else 'shows no clear change'} ({change:.3f})"
 
 
 def _shortage(stage: str, needs: Mapping[str, int]) -> str:
@@ -102,7 +107,8 @@ def parts(found: Findings) -> Iterator[Any]:
 
 
 def _parts_table(figures: Mapping[str, Any], title: str, **options: Any) -> Any:
-    rows = [(words, *(figures[name][part] for name in (*STAGES, "change"))) for part, words in PART_NAMES.items()]
+    columns = (*STAGES, "change")
+    rows = [(words, *(f"{figures[name][part]:.3f}" for name in columns)) for part, words in PART_NAMES.items()]
     return views.table([title, *STAGES.values(), "change"], rows, **options)
 
 
@@ -111,8 +117,8 @@ def _decomposition(found: Findings) -> Iterator[Any]:
     yield views.heading("Did it not know, or not use what it knew?")
     yield (
         "The gap is the value lost by not taking the best action under the decoded belief. The information is "
-        "what knowing the state would add. They sum to the regret. Brackets are 95% intervals over trajectories, "
-        "given the fitted probes and values."
+        "what knowing the state would add, and includes the probes' own errors. They sum to the regret. A random "
+        "action's gap is the control. Brackets are 95% intervals over trajectories, given the fitted probes and values."
     )
     yield _parts_table(figures, "The model's own values", console=True)
     shown = {f"{part}, {words}": figures[name][part] for part in MAIN_PARTS[:3] for name, words in STAGES.items()}
@@ -138,8 +144,8 @@ def _play_parts(found: Findings) -> Iterator[Any]:
     yield views.heading("How it played")
     yield (
         f"{counts['trajectories']} trajectories visit {counts['states_visited']} of the {counts['states']} states, "
-        f"and {counts['solved']} reach the goal within their steps. They start from every state in turn, so most "
-        f"start too far away for that. {counts['without_reasoning']} answers come with no reasoning."
+        f"and {counts['solved']} reach the goal within their steps. They start from every state in turn, however "
+        f"far from the goal. {counts['without_reasoning']} answers come with no reasoning."
     )
     yield views.table(["Moves", *counts["moves"]], [("count", *counts["moves"].values())], console=True)
     names = {

@@ -14,9 +14,9 @@ from mechplan.studies.belief.findings import Findings
 from mechplan.studies.belief.maps import STAGES
 from mechplan.studies.belief.questioning import ALL, Questioning
 from mechplan.studies.belief.reported import PROBABILITIES, SAMPLE_COUNT, SCORINGS
-from mechplan.studies.belief.world import BAD_MOVES, INVALID, OPTIMAL, WALL_HIT
+from mechplan.studies.belief.world import BAD_MOVES, INVALID, OPTIMAL
 
-WORST, DRAWN, LISTED = 3, 3, 50
+WORST, LISTED = 2, 50
 
 
 def worst(found: Findings) -> Iterator[Any]:
@@ -24,7 +24,8 @@ def worst(found: Findings) -> Iterator[Any]:
     bad = table[table["move"].isin(BAD_MOVES)].sort_values("post_planner_regret", ascending=False, kind="stable")
     if len(bad):
         yield views.heading("The worst decisions")
-        yield from _worst_moves(found, bad.groupby("move").head(WORST))
+        distinct = bad.drop_duplicates(["state", "answer"])
+        yield from _worst_moves(found, pd.concat(distinct[distinct["move"] == move].head(WORST) for move in BAD_MOVES))
     if len(found.of_moves):
         yield from _knowing(found, table)
     if len(invalid := table[table["move"] == INVALID]):
@@ -41,26 +42,21 @@ def _worst_moves(found: Findings, chosen: pd.DataFrame) -> Iterator[Any]:
     measured = chosen.dropna(subset="post_planner_regret")
     order = "with the most regret, under values fitted to the planner" if len(measured) else "that came first"
     yield f"Of each class of bad move, the {WORST} {order}."
-    yield from maps.decision_maps(found, measured.drop_duplicates("move")["decision"].tolist()[:DRAWN])
-    rows = [
-        (
-            _where(found, row.decision),
-            f"{row.answer}, a {row.move}\nbest: {row.best}",
-            f"gap {row.post_planner_gap:.2f}\ninformation {row.post_planner_information:.2f}"
-            if np.isfinite(row.post_planner_gap)
-            else "not measured",
-            _said(found, row.decision),
-            row.reasoning,
-        )
-        for row in chosen.sort_values("move", key=lambda moves: moves != WALL_HIT, kind="stable").itertuples()
-    ]
-    yield views.table(["decision", "move", "regret", "asked about that way, after reasoning", "trace"], rows)
+    yield from maps.decision_maps(found, measured.drop_duplicates("move")["decision"].tolist())
+    for row in chosen.itertuples():
+        split = f" Gap {row.post_planner_gap:.2f}, information {row.post_planner_information:.2f}."
+        rows = {
+            "state": _state(found, row.decision),
+            "move": f"{row.answer}, a {row.move}. Best: {row.best}." + split * bool(np.isfinite(row.post_planner_gap)),
+            "trace": row.reasoning,
+            "asked": _said(found, row.decision),
+        }
+        yield views.table(["", found.decisions[row.decision].name], [pair for pair in rows.items() if pair[1]])
 
 
-def _where(found: Findings, number: int) -> str:
-    decision = found.decisions[number]
-    factors = found.world.environment.factors(decision.state)
-    return "\n".join([decision.name, *(f"{name}: {value}" for name, value in factors.items())])
+def _state(found: Findings, number: int) -> str:
+    factors = found.world.environment.factors(found.decisions[number].state)
+    return ", ".join(f"{name} = {value}" for name, value in factors.items())
 
 
 def _said(found: Findings, number: int) -> str:
@@ -76,15 +72,15 @@ def _knowing(found: Findings, table: pd.DataFrame) -> Iterator[Any]:
     says, rows = found.figures["says_blocked"], found.of_moves
     names = {**{move: move for move in BAD_MOVES}, OPTIMAL: "control: optimal"}
     shares = [(words, *(says[stage][move] for stage in STAGES)) for move, words in names.items()]
-    yield views.table(["Says that its move is blocked", *STAGES.values()], shares)
+    yield views.table(["Says that its move is blocked, of valid answers", *STAGES.values()], shares)
     numbers = rows["decision"][(rows["about"] == "blocked") & (rows["stage"] == "post") & (rows["said"] == "yes")]
     listed = [
-        (_where(found, row.decision), f"{row.answer}, {row.move}", row.reasoning)
+        (found.decisions[row.decision].name, _state(found, row.decision), row.answer, row.reasoning)
         for row in table.iloc[numbers.to_numpy(int)[:LISTED]].itertuples()
     ]
     if listed:
         fold = f"It says that the way is blocked, and takes it: {len(listed)} of {len(numbers)} decisions"
-        yield views.table(["decision", "move", "trace"], listed, fold=fold)
+        yield views.table(["decision", "state", "move", "trace"], listed, fold=fold)
 
 
 def reported(found: Findings, asked: Questioning) -> Iterator[Any]:
@@ -109,11 +105,11 @@ def reported(found: Findings, asked: Questioning) -> Iterator[Any]:
     ]
     yield views.table(["Accuracy of the likeliest label", *STAGES.values(), "control"], kinds)
     if compared := [
-        (factor, STAGES[stage], *figures.values())
+        (f"{factor}, {STAGES[stage].split()[0]}", *figures.values())
         for stage, factors in found.figures["reported_against_decoded"].items()
         for factor, figures in factors.items()
     ]:
-        header = ["Right, on the same decisions", "stage", "reported", "decoded", "both", "reported minus decoded"]
+        header = ["Right, on the same decisions", "reported", "decoded", "both", "difference"]
         yield views.table(header, compared)
     yield from _along(found.figures["along_reasoning"], asked)
 

@@ -7,6 +7,10 @@ import worlds
 
 import mechplan as mp
 from mechplan.studies.belief import study_belief
+from mechplan.studies.belief.findings import Findings
+from mechplan.studies.belief.report import finding
+from mechplan.studies.belief.stage import measure
+from mechplan.studies.belief.world import World
 from mechplan.studies.reasoning.agent import Agent
 
 QUIET = mp.Runtime(progress=False)
@@ -65,6 +69,19 @@ def test_a_run_resumes_and_another_environment_is_refused(played, tiny_model):
     assert again.summary == report.summary
     with pytest.raises(mp.InputError, match="different run"):
         study_belief(tiny_model("llama"), worlds.Talkative(7), out=out, **SMALL)
+
+
+@pytest.mark.parametrize("telling", [True, False])
+def test_the_finding_warns_where_the_probes_read_nothing(telling):
+    world, rng = World(worlds.Corridor(10)), np.random.default_rng(0)
+    states = np.resize([world.index[state] for state in world.open], 190)
+    activations = np.hstack([telling * worlds.code(world, states), rng.normal(size=(190, 4))])
+    visits = worlds.visits(activations, states, rng.integers(3, size=190))
+    moves = zip(states, visits.action, visits.trajectory, strict=True)
+    decisions = [worlds.decision(world, world.states[s], world.actions[a], name) for s, a, name in moves]
+    stages, unasked = dict.fromkeys(("pre", "post"), measure(world, visits)), ["about", "said", "stage", "move"]
+    words = finding(Findings(world, decisions, stages, np.zeros(190), None, pd.DataFrame(columns=unasked), 0))
+    assert ("don't clearly beat a blind belief" in words) != telling and words.count("no clear change") == 3
 
 
 def test_with_no_valid_answer_only_the_forced_actions_are_fitted(tiny_model):
