@@ -133,7 +133,8 @@ class Result:
         places = np.unravel_index(cells, self.values.shape[:-1]) if self.values.ndim > 1 else ()
         table = {name: self.values[name].values[place] for name, place in zip(self.values.dims, places, strict=False)}
         table |= dict(zip(("effect", "low", "high"), self._estimates(cells).round(3), strict=True))
-        return f"{self.units}, {len(self.values.example)} examples; the largest:\n{pd.DataFrame(table).to_string(index=False)}"
+        rows = pd.DataFrame(table).to_string(index=False)
+        return f"{self.units}, {len(self.values.example)} examples; the largest:\n{rows}"
 
     def _repr_html_(self) -> str:
         return views.frame(views.draw(self))

@@ -39,9 +39,9 @@ class Adapter(ABC):
     @abstractmethod
     def unembedding(self) -> tuple[Float[Tensor, "vocab width"], Float[Tensor, "vocab"] | None]: ...
 
-    def output_projection(self, layer: int) -> nn.Module | None:
-        """The module that turns a layer's heads into its attention output, where there is one."""
-        return None
+    def projections(self, layer: int, names: str) -> list[nn.Module]:
+        """A layer's attention projections, named from "qkvo", where they are plain linear modules."""
+        return []
 
     @property
     def recurrent_layers(self) -> frozenset[int]:

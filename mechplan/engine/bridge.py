@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
+from transformers.pytorch_utils import Conv1D
 
 from mechplan.engine.adapter import Adapter, Hook
 from mechplan.engine.past import Past
@@ -46,9 +47,10 @@ class BridgeAdapter(Adapter):
         linear = self.model.unembed.original_component
         return linear.weight, linear.bias
 
-    def output_projection(self, layer: int) -> nn.Module | None:
-        point = f"blocks.{layer}.attn.o.hook_in"
-        return self.blocks[layer].attn.o.original_component if point in self.points else None
+    def projections(self, layer: int, names: str) -> list[nn.Module]:
+        present = [name for name in names if f"blocks.{layer}.attn.{name}.hook_in" in self.points]
+        found = [getattr(self.blocks[layer].attn, name).original_component for name in present]
+        return [module for module in found if isinstance(module, nn.Linear | Conv1D)]
 
     def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
         carries: list[Hook] = []

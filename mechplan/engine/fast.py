@@ -36,7 +36,7 @@ def execute(graph: Graph) -> None:
 
 
 def run_batch(session: Session, top: int, batch: Sequence[Job]) -> None:
-    jobs = sorted(batch, key=lambda job: job.layer)
+    jobs = sorted(batch, key=lambda job: (job.layer, job.known_heads))
     width = max(job.stop - job.start for job in jobs)
     piece = session.budget.piece(max(job.stop for job in jobs))
     if len(jobs) > 1 or not all(change.divisible for change in jobs[0].changes):
@@ -49,15 +49,16 @@ def run_batch(session: Session, top: int, batch: Sequence[Job]) -> None:
             for first in tap.read.parts.keys() & tap.positions if tap.read.parts else ():
                 del tap.read.parts[first]
     for offset in range(0, width, piece):
-        rows = [
-            Row(job.changes, job.taps, job.start + offset, min(job.stop, job.start + offset + piece), pad)
-            for job, pad in zip(jobs, past.pads, strict=True)
-        ]
+        rows = [_row(job, job.start + offset, piece, pad) for job, pad in zip(jobs, past.pads, strict=True)]
         tokens = [job.tokens[row.start : row.stop] for job, row in zip(jobs, rows, strict=True)]
         entries = [_entry(job, row) for job, row in zip(jobs, rows, strict=True)]
         forward(session.adapter, session.survey, tokens, rows, entries, past, last_layer)
     for number, job in enumerate(jobs if keep else ()):
         job.state = past.state(number, job.stop - job.start, _state(job.parent))
+
+
+def _row(job: Job, start: int, count: int, pad: int) -> Row:
+    return Row(job.changes, job.taps, start, min(job.stop, start + count), pad, job.known_heads)
 
 
 def _state(job: Job | None) -> State | None:

@@ -46,6 +46,9 @@ def forward(
             joining = [state for first, state in entries if first == layer and state is not None]
             step = _finish if layer > last_layer else partial(_block, active[layer], len(rows), joining)
             stack.enter_context(wrapped(block, step))
+            known = sum(row.known_heads for row, (first, _) in zip(rows, entries, strict=True) if first == layer)
+            for projection in adapter.projections(layer, "qkv") if known else ():
+                stack.enter_context(wrapped(projection, partial(_all_but_last, known)))
         _trim(stack, adapter, planned, min(last_layer, adapter.layers - 1), width)
         with suppress(_Finished):
             adapter.forward_with(padded, _mask(past, tokens, width).to(adapter.device), past, active)
@@ -94,6 +97,10 @@ def _first_rows(value: Any, count: int, total: int) -> Any:
     return value
 
 
+def _all_but_last(count: int, run: Callable[..., Any], state: Float[Tensor, "row pos width"]) -> Tensor:
+    return torch.nn.functional.pad(run(state[:-count]), (0, 0, 0, 0, 0, count))
+
+
 def _trim(stack: ExitStack, adapter: Adapter, planned: Mapping[Point, Visit], layer: int, width: int) -> None:
     """In the last layer, nothing after attention mixes positions: compute only those that are read."""
     if layer < 0 or width == 1:
@@ -109,7 +116,7 @@ def _trim(stack: ExitStack, adapter: Adapter, planned: Mapping[Point, Visit], la
     inside = {id(module) for module in mlp.modules()} if mlp is not None else set()
     if mlp is not None and not any(id(adapter.points[point.name]) in inside for point in late):
         stack.enter_context(wrapped(mlp, only))
-    if (projection := adapter.output_projection(layer)) is not None:
+    for projection in adapter.projections(layer, "o"):
         stack.enter_context(wrapped(projection, only))
 
 

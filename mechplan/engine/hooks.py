@@ -24,6 +24,7 @@ class Row(NamedTuple):
     start: int
     stop: int
     pad: int = 0
+    known_heads: bool = False  # whether a change overwrites every head in the row's first layer
 
 
 class Visit:

@@ -111,6 +111,7 @@ class Job:
     stop: int = 0
     layer: int = 0
     entry: Read | None = None  # the residual that enters `layer`
+    known_heads: bool = False  # in `layer`, the heads' outputs come from the twin
     parent: Job | None = None  # holds the keys and values before `start`
     taps: list[Tap] = field(default_factory=list)
     keep: bool = False

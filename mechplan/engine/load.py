@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import re
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -105,10 +106,12 @@ def _revision(source: str, revision: str | None, config: Any) -> str | None:
 @contextmanager
 def _text_only() -> Iterator[None]:
     """TransformerLens runs `pip install torchvision` when a multimodal model's processor fails to load."""
-    import transformers
+    from transformers import AutoProcessor
 
-    skipped = mock.Mock(**{"from_pretrained.return_value": None})
-    with mock.patch.dict(vars(transformers), AutoProcessor=skipped):
+    # On the class, because transformers may replace its own module object while it imports lazily.
+    skipped = mock.patch.object(AutoProcessor, "from_pretrained", return_value=None)
+    refused = mock.patch.object(subprocess, "check_call", side_effect=PermissionError("loading installs nothing"))
+    with skipped, refused:
         yield
 
 

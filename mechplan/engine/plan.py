@@ -11,14 +11,16 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from mechplan.core.sites import LOGITS, resid
+from mechplan.core.edits import patch
+from mechplan.core.sites import LOGITS, head, resid
 from mechplan.core.tokens import Tokens, common_prefix
 from mechplan.engine.graph import Graph
 from mechplan.engine.hooks import window
-from mechplan.engine.jobs import Job, Read, Tap
+from mechplan.engine.jobs import Change, Job, Read, Tap
 
 SMALLEST_SAVING = 4  # tokens; sharing fewer costs more in passes than it saves
 AMPLE_SAVING = 64
+_COPY = patch(head(0), 0)  # only its function is used, and that it covers every head
 
 
 def waves(jobs: Iterable[Job]) -> list[list[Job]]:
@@ -99,9 +101,14 @@ class Plan:
                 sharing[job.tokens, job.layer].append(job)
         for (tokens, layer), jobs in sharing.items():
             positions = range(min(job.start for job in jobs), max(job.stop for job in jobs))
-            entry = self.graph.unedited[tokens].read(self.survey.point(resid(layer)), None, positions, 0)
+            root, heads = self.graph.unedited[tokens], self.survey.points.get(head(layer).hook)
             for job in jobs:
-                job.entry = entry
+                job.entry = root.read(self.survey.point(resid(layer)), None, positions, 0)
+                # Where the first change comes after the heads, they need not be computed again.
+                if heads is not None and job.first_order >= heads.order and not job.sampled:
+                    known = root.read(heads, None, positions, 0)
+                    job.changes.insert(0, Change(_COPY, heads, positions, [known], 0, job.where))
+                    job.known_heads = True
 
     def _share(self, prefixes: dict[Job, Tokens]) -> list[Job]:
         """Make the unedited jobs: longest first, each going on from the one that shares most with it."""

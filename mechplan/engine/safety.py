@@ -13,7 +13,7 @@ from torch import Tensor
 from mechplan.core.edits import patch
 from mechplan.core.metrics import Readable
 from mechplan.core.prompts import Prompts
-from mechplan.core.sites import FINAL, logits, resid
+from mechplan.core.sites import FINAL, head, logits, resid
 from mechplan.engine.adapter import Adapter
 from mechplan.engine.session import Overflow
 
@@ -40,6 +40,7 @@ def self_check(run: Run, answer: Callable[[Sequence[Run], Sequence[Readable], bo
     changed = [[*row[: i - 4], (row[i - 4] + 1) % adapter.vocab, *row[i - 3 :]] for i, row in enumerate(rows)]
     base, donor = run.on(Prompts(rows)), run.on(Prompts(changed))
     runs = [donor, *(base.edit(patch(resid(layer, pos=[-4, -3]), donor)) for layer in (0, adapter.layers // 2))]
+    runs += [base.edit(patch(head(layer, 0), donor)) for layer in run.session.survey.attention_layers[1:2]]
     try:
         quick, whole = answer(runs, [logits()], True), answer(runs, [logits()], False)
     except (UnsafeReuse, torch.OutOfMemoryError):

@@ -59,15 +59,11 @@ def sweep(
         runs.append(base.edit(Edit(resid(0), torch.clone)))  # changes nothing, and so shows the noise floor
     _check(base, [*ends, *runs], metric)
     with open_folder(out, {**_identity(out, base, [*ends, *runs], metric, seed), "axes": str(axes)}) as folder:
-        anchors, _, executors = _scores(ends, metric, folder, "Unedited")
-        if donor is not None:
-            check_contrast(*anchors)
-        scores, unedited, more = _scores(runs, metric, folder, title or "Sweep")
-        scores = np.where(unedited & _same_prompts(base, runs)[:, None] & _is_plain(base), anchors[0], scores)
+        anchors, scores, executors = _beside_ends(ends, runs, metric, folder, title or "Sweep")
         measured = np.array([run is not None for run in cells])
         values = np.full((len(cells), len(base)), np.nan)
         values[measured] = scores[: measured.sum()]
-        facts = {**provenance(base, metric, seed, executors | more), "title": title, "labels": _labels(base, axes)}
+        facts = {**provenance(base, metric, seed, executors), "title": title, "labels": _labels(base, axes)}
         if len(scores) > measured.sum():
             facts["noise_floor"] = float(np.abs(scores[-1] - anchors[0]).max())
         shaped = values.reshape(*map(len, axes.values()), len(base))
@@ -75,6 +71,25 @@ def sweep(
             shaped, {**axes, "example": _ids(base)}, anchors[0], None if donor is None else anchors[1], facts
         )
         return saved(result, out, folder)
+
+
+def _beside_ends(
+    ends: Sequence[Run], runs: Sequence[Run], metric: Metric, folder: Folder, label: str
+) -> tuple[Float[np.ndarray, "end example"], Float[np.ndarray, "run example"], set[str]]:
+    """The base's and the donor's values, and the variants'. A long sweep checks the contrast before it starts."""
+    short = len(_blocks([*ends, *runs], metric)) == 1
+    first = [*ends, *runs] if short else ends
+    values, unedited, executors = _scores(first, metric, folder, label if short else "Unedited")
+    anchors, scores, unedited = values[: len(ends)], values[len(ends) :], unedited[len(ends) :]
+    if len(ends) == 2:
+        check_contrast(*anchors)
+    if runs and not short:
+        scores, unedited, more = _scores(runs, metric, folder, label)
+        executors |= more
+    # Exactly the base's value, where rounding in another batch would give nearly that.
+    base = ends[0]
+    twins = np.array([run.examples is base.examples and not base.placed and not base.hooks for run in runs], dtype=bool)
+    return anchors, np.where(unedited & twins[:, None], anchors[0], scores), executors
 
 
 def provenance(run: Run, metric: Metric | None, seed: int, executors: Iterable[str]) -> dict[str, Any]:
@@ -112,14 +127,6 @@ def _labels(base: Run, axes: Mapping[str, Sequence[Any]]) -> dict[str, list[str]
     return {"position": [f"{number} {words[number]}" for number in numbers]}
 
 
-def _is_plain(run: Run) -> bool:
-    return not run.placed and not run.hooks
-
-
-def _same_prompts(base: Run, runs: Sequence[Run]) -> np.ndarray:
-    return np.array([run.examples is base.examples for run in runs], dtype=bool)
-
-
 def _axes(over: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
     axes = {name: list(labels) for name, labels in over.items()} if isinstance(over, Mapping) else {"": []}
     if "example" in axes or not all(axes.values()):
@@ -141,7 +148,8 @@ def _check(base: Run, runs: Sequence[Run], metric: Metric) -> None:
     for run in runs:
         if len(run) != len(base) or run.model is not base.model:
             raise InputError(f"Runs that are compared need one model and as many examples: found {base} and {run}.")
-    for index in range(len(base)):
+    # A single piece is checked whole as it is planned.
+    for index in range(len(base)) if len(_blocks(runs, metric)) > 1 else ():
         validate(base.session, [Request(run, index, metric.reads) for run in runs])
 
 
@@ -163,8 +171,6 @@ def _scores(
     runs: Sequence[Run], metric: Metric, folder: Folder, label: str
 ) -> tuple[Float[np.ndarray, "run example"], np.ndarray, set[str]]:
     """Each run's values, where its edits are known to change nothing, and the executors that ran."""
-    if not runs:
-        return np.zeros((0, 1)), np.zeros((0, 1), dtype=bool), set()
     name = fingerprint([runs, metric]) if folder.path is not None else ""
     blocks = _blocks(runs, metric)
     tasks = {

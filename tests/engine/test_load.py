@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -88,3 +90,21 @@ def test_pickled_weights_are_refused(folder):
 def test_bad_arguments(name, options, message):
     with pytest.raises(mp.InputError, match=message):
         mp.load(name, **options)
+
+
+FRESH = """
+import sys
+def refuse(event, arguments):
+    if event == "subprocess.Popen" and "install" in arguments[1]:
+        print("tried to install")
+        raise PermissionError
+sys.addaudithook(refuse)
+import transformers, mechplan as mp
+print([mp.load(folder).cfg.n_layers for folder in sys.argv[1:]])
+"""
+
+
+def test_nothing_is_installed_in_a_fresh_process_either(tiny_folder):
+    """Whether the processor is reached depends on what was imported before."""
+    command = [sys.executable, "-c", FRESH, tiny_folder("gpt2"), tiny_folder("gemma3-multimodal")]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip() == "[3, 3]"

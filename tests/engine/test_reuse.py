@@ -69,6 +69,17 @@ def test_the_last_mlp_runs_only_where_it_is_read(tiny_model):
     assert 12 <= counts["last mlp"] < 12 * 5 / 2 < counts[2]
 
 
+def test_a_patched_heads_layer_projects_no_queries_again(tiny_model):
+    model, counts = tiny_model("llama"), []
+    with counting(model):
+        weight, linear = model.blocks[2].attn.q.original_component.weight, torch.nn.functional.linear
+        with pytest.MonkeyPatch.context() as patch:
+            count = lambda x, w, b=None: counts.append(x.shape[:2].numel() * (w is weight)) or linear(x, w, b)  # noqa: E731
+            patch.setattr(torch.nn.functional, "linear", count)
+            mp.patch_heads(model, mp.Pairs(**ONE), layers=[2])
+    assert sum(counts) == 20 + 5
+
+
 def test_nothing_runs_above_or_after_what_is_read(tiny_model):
     model = tiny_model("llama")
     with counting(model) as counts:

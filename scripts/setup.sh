@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Makes .venv with the tested versions, once. Usage: scripts/setup.sh [EXTRA]
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+extra=${1:-all}
+stamp="$root/.venv/installed-$extra-$(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum | cut -d' ' -f1)"
+[ -e "$stamp" ] && exit 0
+
+python=${PYTHON:-python3}
+if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "mechplan needs Python 3.11 or later, and $python is $("$python" --version). Set PYTHON to a newer one." >&2
+    exit 2
+fi
+echo "Installing mechplan into $root/.venv; this happens once and takes a few minutes." >&2
+"$python" -m venv "$root/.venv"
+install() { "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2; }
+# First and alone, so that nothing else chooses another build of it.
+install "$(grep '^torch==' "$root/constraints.txt")"
+install --constraint "$root/constraints.txt" --editable "$root[$extra]"
+if [ "$extra" = dev ]; then
+    # The older TransformerLens, which has HookedTransformer, goes beside the newer one.
+    install --no-deps --upgrade --target "$root/.venv/lens3" transformer-lens==3.9.0 better-abc
+fi
+touch "$stamp"

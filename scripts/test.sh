@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs what is missing, then runs the linters and the tests. Usage: scripts/test.sh [--slow]
+# --slow adds real models, organisms, notebooks, a browser and a local server.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+bash scripts/setup.sh dev
+export PATH="$PWD/.venv/bin:$PATH"
+
+# Two workers with one thread each get through the many small tests sooner than one with two.
+export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
+
+ruff check .
+ruff format --check .
+lint-imports --no-logo >/dev/null || lint-imports --no-logo
+mypy
+
+echo "TransformerLens 3.9"
+PYTHONPATH="$PWD/.venv/lens3" pytest -q -n 2 tests/engine tests/methods/test_patching.py "$@"
+
+echo "TransformerLens 4"
+pytest -q -n 2 --durations 15 "$@"
