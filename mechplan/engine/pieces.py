@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from tqdm.auto import tqdm
 
 from mechplan.core.folder import Folder, Piece
+from mechplan.engine import pool
 from mechplan.engine.session import Session
 
 Tasks = Mapping[str, Callable[[], Piece]]
@@ -28,4 +29,6 @@ def complete(session: Session, tasks: Tasks, folder: Folder, label: str) -> list
 
 
 def _computed(session: Session, tasks: Tasks) -> Iterator[tuple[str, Piece]]:
+    if tasks and (session.runtime.workers or session.runtime.ray):
+        return pool.computed(session, tasks)
     return ((name, task()) for name, task in tasks.items())

@@ -1,0 +1,40 @@
+from typing import Annotated
+
+import typer
+
+import mechplan as mp
+from mechplan.cli import options
+from mechplan.core.errors import InputError
+
+EXAMPLE_PAIRS = 96
+
+
+def discover(
+    pairs: options.PairsFile = None,
+    model: options.Model = options.GPT2,
+    out: options.OutDir = None,
+    threshold: Annotated[float, typer.Option(help="The faithfulness that the circuit must reach.")] = 0.95,
+    steps: Annotated[int, typer.Option(min=1, help="Gradients for each edge's score: 1 is EAP, more is EAP-IG.")] = 5,
+    prepend_bos: options.PrependBos = None,
+    force: options.Force = False,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    memory_gb: options.MemoryGb = None,
+    workers: options.Workers = 0,
+    ray: options.Ray = None,
+) -> None:
+    """Find the smallest faithful circuit, and test it on held-out pairs."""
+    if not 0 < threshold <= 1:
+        raise InputError(f"--threshold: found {threshold}. Give a faithfulness above 0 and at most 1, such as 0.95.")
+    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    given = None if pairs is None else mp.Pairs.read(pairs, prepend_bos=prepend_bos)
+    out = options.folder(out, "discover", given, model, threshold, steps, prepend_bos, seed, dtype)
+    loaded = options.load(model, device, dtype)
+    used = given or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=loaded, prepend_bos=prepend_bos)
+    report = mp.discover_circuit(
+        loaded, used, threshold=threshold, steps=steps, force=force, out=out, seed=seed, runtime=runtime
+    )
+    options.show(report, out)
+    if report.edges:
+        typer.echo(f"Circuit: {out / 'circuit.json'}")

@@ -1,0 +1,140 @@
+"""Running a circuit: the base's prompt, with every edge outside the circuit carrying the donor's value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechplan.core.edges import Circuit, EdgeGraph, Stage
+from mechplan.core.metrics import Metric
+from mechplan.core.sites import logits
+from mechplan.engine.batches import Batch, Finals, in_batches
+from mechplan.engine.gradients import INPUT, sender_spots
+from mechplan.engine.safety import TOLERANCE
+from mechplan.engine.wiring import Spot, Wiring, unsupported
+
+if TYPE_CHECKING:
+    from mechplan.engine.run import Run
+
+Activation = Float[Tensor, "line pos ..."]
+
+
+def circuit_scores(graph: EdgeGraph, circuits: Sequence[Circuit], batch: Batch) -> Float[Tensor, "pair circuit"]:
+    donor, _ = batch.record(sender_spots(batch.wiring), donor=True)
+    return torch.stack([batch.scores(_Pass(batch, graph, donor, circuit).run()) for circuit in circuits], dim=1)
+
+
+def checked_graph(run: Run) -> EdgeGraph:
+    """The model's edges, once it is shown that they are all of it.
+
+    Patching every edge must turn one prompt into another, which tests what receivers read.
+    So must patching only those into the logits, which tests what senders write.
+    """
+    run.session.refresh()
+    adapter, graph = run.session.adapter, Wiring(run.session).graph()
+    tokens = np.random.default_rng(0).integers(adapter.vocab, size=(2, 1, min(6, adapter.context)))
+
+    def error(batch: Batch) -> Float[Tensor, "pair"]:
+        donor, (wanted,) = batch.record(sender_spots(batch.wiring), donor=True)
+        circuits = np.arange(0), np.flatnonzero(graph.ends[1] < len(graph.receivers) - 1)
+        left = max(float((_Pass(batch, graph, donor, one).run()[0] - wanted).float().norm()) for one in circuits)
+        return left / (batch.run({})[0] - wanted).float().norm().clamp(min=1e-6)[None]
+
+    (left,) = in_batches(run.on(tokens[0]), run.on(tokens[1]), Metric(torch.sum, logits(None)), error)
+    if left > TOLERANCE.get(adapter.dtype, 1e-3):
+        raise unsupported(f"with its edges patched, {left:.2g} of the difference between two prompts remains")
+    return graph
+
+
+class _Pass:
+    """Notes how far each sender is from its donor value, and adds that to the receivers that it is cut off from."""
+
+    def __init__(self, batch: Batch, graph: EdgeGraph, donor: dict[Spot, Tensor], circuit: Circuit):
+        self.batch, self.wiring, self.graph, self.donor = batch, batch.wiring, graph, donor
+        lines, positions, width = donor[INPUT].shape
+        self.gaps = torch.empty(lines * positions, len(graph.senders), width, device=donor[INPUT].device)
+        self.cut = torch.from_numpy((graph.exists & ~graph.matrix(circuit)).T).to(self.gaps)
+        self.inputs: dict[str, Tensor] = {}  # changes to the running layer's normed residual, for "q", "k" and "v"
+        self.normed: list[_NormedHeads] = []
+
+    def run(self) -> Finals:
+        watchers: dict[Spot, Any] = {}
+        for stage in self.graph.stages:
+            layer = stage.layer
+            if stage.kind == "attention":
+                watchers["resid", layer], watchers["z", layer] = (
+                    partial(self._enter, stage),
+                    partial(self._heads, stage),
+                )
+                watchers |= {(letter, layer): partial(self._project, letter, layer) for letter in "qkv"}
+            else:
+                watchers[stage.kind, layer] = partial(self._receive, stage)
+            if stage.kind == "mlp":
+                watchers["mlp_out", layer] = partial(self._send, ("mlp_out", layer), stage.senders.start)
+        return self.batch.run(watchers)
+
+    def _send(self, spot: Spot, sender: int, x: Activation) -> None:
+        self.gaps[:, sender] = (self.donor[spot].float() - x.float()).flatten(0, 1)
+
+    def _heads(self, stage: Stage, z: Activation) -> None:
+        gaps = self.wiring.written(stage.layer, (self.donor["z", stage.layer] - z).flatten(0, 1))
+        if self.wiring.norm_after_attention(stage.layer) is not None:
+            self.normed.append(_NormedHeads(self.wiring, stage, z.flatten(0, 1), gaps))
+            gaps = self.normed[-1].norm.centred(gaps) * self.normed[-1].norm.gain
+        self.gaps[:, stage.senders] = gaps
+
+    def _received(self, stage: Stage, x: Activation) -> Float[Tensor, "line pos receiver width"]:
+        """Each receiver's own copy of the residual stream."""
+        cut = self.cut[stage.receivers, : stage.upstream]
+        weights = cut.repeat(len(self.gaps), 1, 1)
+        stream = x.flatten(0, 1).to(self.gaps)[:, None]
+        if layers := [heads for heads in self.normed if heads.senders.stop <= stage.upstream]:
+            inverses = [heads.inverse_scales(cut[:, heads.senders]) for heads in layers]
+            for heads, inverse in zip(layers, inverses, strict=True):
+                weights[:, :, heads.senders] *= inverse[..., None]
+            rescaled = [
+                new - heads.inverse_scales(0 * cut[:1, heads.senders])
+                for heads, new in zip(layers, inverses, strict=True)
+            ]
+            stream = stream + torch.stack(rescaled, dim=2) @ torch.stack(
+                [heads.output.to(stream) for heads in layers], dim=1
+            )
+        return torch.baddbmm(stream, weights, self.gaps[:, : stage.upstream]).unflatten(0, x.shape[:2])
+
+    def _receive(self, stage: Stage, x: Activation) -> Activation:
+        return self._received(stage, x)[:, :, 0]
+
+    def _enter(self, stage: Stage, x: Activation) -> None:
+        if stage.layer == 0:
+            self._send(INPUT, 0, x)
+        norm, graph = self.wiring.norm("ln1", stage.layer), self.graph
+        changes = norm.unit(self._received(stage, x)).sub_(norm.unit(x)[:, :, None]).mul_(norm.gain)
+        self.inputs = dict(zip("qkv", changes.split([graph.heads, graph.groups, graph.groups], dim=2), strict=True))
+
+    def _project(self, letter: str, layer: int, x: Activation) -> Activation:
+        weights = self.wiring.reading(letter, layer)
+        return x + torch.einsum("lphd,hdi->lphi", self.inputs[letter].to(weights), weights)
+
+
+class _NormedHeads:
+    """A layer whose heads are summed and then normed. Each receiver gets the norm of its own mix of heads.
+
+    That mix's scale follows from inner products, so no receiver needs a copy of the layer's output.
+    """
+
+    def __init__(self, wiring: Wiring, stage: Stage, z: Tensor, gaps: Float[Tensor, "token head width"]):
+        self.norm, self.senders = wiring.norm("ln1_post", stage.layer), stage.senders
+        summed = wiring.written(stage.layer, z).sum(1) + wiring.writing(stage.layer)[1]
+        terms = self.norm.centred(torch.cat([gaps, summed[:, None]], dim=1))
+        self.output = terms[:, -1] * self.norm.gain
+        self.products = terms @ terms.mT / terms.shape[-1]
+
+    def inverse_scales(self, cut: Float[Tensor, "receiver head"]) -> Float[Tensor, "token receiver"]:
+        mix = torch.nn.functional.pad(cut, (0, 1), value=1.0)
+        return (((mix @ self.products.to(mix)) * mix).sum(-1).clamp(min=0) + self.norm.eps).rsqrt()

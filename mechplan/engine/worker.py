@@ -1,0 +1,178 @@
+"""A worker process, and what travels to it: tasks without their model, and the model only where it has to.
+
+Pickles pass between one run's own processes, through Ray. None is ever read from a file.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mechplan.core.errors import InputError, MechplanWarning
+from mechplan.core.fingerprint import fingerprint
+from mechplan.core.folder import Piece
+from mechplan.core.runtime import Runtime
+from mechplan.engine.adapter import Adapter, adapt
+from mechplan.engine.load import ORGANISM, choose_device, load
+from mechplan.engine.safety import TOLERANCE
+from mechplan.engine.session import _FLAGS, Session
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Recipe(NamedTuple):
+    """How a worker may find the driver's model by itself, and how it knows that it has."""
+
+    name: str | None
+    revision: str | None
+    dtype: str
+    digest: str
+    logits: list[float]
+
+    @classmethod
+    def of(cls, adapter: Adapter) -> Recipe:
+        facts, name = adapter.describe(), getattr(adapter.cfg, "mechplan_name", None)
+        # A worker would have to train an organism, which takes longer than sending it.
+        name = None if name is None or name.startswith(ORGANISM) else name
+        return cls(name, facts["revision"], facts["dtype"], digest(adapter), _logits(adapter))
+
+    def matches(self, adapter: Adapter) -> bool:
+        if digest(adapter) != self.digest:
+            return False
+        ours, theirs = torch.tensor(_logits(adapter)), torch.tensor(self.logits)
+        return bool((ours - theirs).norm() <= TOLERANCE.get(adapter.dtype, 1e-3) * (theirs - theirs.mean()).norm())
+
+
+class Outcome(NamedTuple):
+    piece: Piece | None
+    refusal: str | None  # the message of an InputError
+    warnings: list[str]
+    executors: set[str]
+
+
+def digest(adapter: Adapter) -> str:
+    """Of the flags and of every bit of the weights: a sample would miss one edited neuron."""
+    weights = [weight.detach() for weight in adapter.model.parameters() if not weight.is_meta]
+    sums = {int(x.view(_INTEGERS[x.itemsize]).sum(dtype=_INTEGERS[x.itemsize])) for x in weights}
+    flags = [bool(getattr(adapter.cfg, flag, None)) for flag in _FLAGS]
+    return fingerprint([adapter.identity(), sorted(sums), flags, adapter.model.tokenizer])
+
+
+def _logits(adapter: Adapter) -> list[float]:
+    """They show differences that the weights don't, such as a changed setting or another library version."""
+    with adapter.evaluating():
+        tokens = torch.arange(min(8, adapter.context))[None] * 37 % adapter.vocab
+        return adapter.logits(tokens)[0, -1, :256].float().tolist()
+
+
+def packed_task(task: Callable[[], Piece], model: Any) -> bytes:
+    """A task, with a name in place of each thing that the worker has its own of."""
+    from ray import cloudpickle
+
+    class Packer(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if isinstance(value, Session | Adapter):
+                if getattr(value, "adapter", value).model is not model:
+                    raise pickle.PicklingError("it uses a second model")
+                return ("session", value.runtime) if isinstance(value, Session) else ("adapter", None)
+            if isinstance(value, Tensor) and value.device.type != "cpu":
+                return "tensor", value.detach().cpu()
+            if value is model or (value is model.tokenizer and value is not None):
+                return "model" if value is model else "tokenizer", None
+            return None
+
+    Packer(buffer := io.BytesIO()).dump(task)
+    return buffer.getvalue()
+
+
+def packed_model(model: Any) -> bytes:
+    from ray import cloudpickle
+
+    class Packer(cloudpickle.Pickler):
+        def reducer_override(self, value: Any) -> Any:
+            # Hugging Face's own hooks refer to a context variable, which can't be copied. The worker has the same one.
+            if type(value).__name__ == "CompileableContextVar":
+                home = sys.modules[type(value).__module__]
+                return getattr, (home, next(name for name, entry in vars(home).items() if entry is value))
+            return super().reducer_override(value)
+
+    packing = SimpleNamespace(__name__="cloudpickle", Pickler=Packer)
+    torch.save(model, buffer := io.BytesIO(), pickle_module=packing, pickle_protocol=4)
+    return buffer.getvalue()
+
+
+class Worker:
+    """Holds one copy of the model, and runs one task at a time."""
+
+    def __init__(self, threads: int, gpus: float, import_path: Sequence[str]):
+        torch.set_num_threads(threads)
+        sys.path += [entry for entry in import_path if entry not in sys.path]
+        self.device, self.spread = choose_device(None if gpus else "cpu"), gpus > 1
+        self.model: Any = None
+        self.sessions: dict[Runtime, Session] = {}
+
+    def pid(self) -> int:
+        return os.getpid()
+
+    def find(self, recipe: Recipe) -> bool:
+        """Whether the model's name gives the driver's very model here."""
+        if recipe.name is None:
+            return False
+        where: dict[str, Any] = {"device_map": "auto"} if self.spread else {"device": self.device}
+        try:
+            return self._adopt(load(recipe.name, dtype=recipe.dtype, revision=recipe.revision, **where), recipe)
+        except InputError:
+            return False
+
+    def receive(self, packed: bytes, recipe: Recipe) -> bool:
+        """Whether the model that the driver sent is the same here."""
+        place = None if self.spread else self.device
+        model = torch.load(io.BytesIO(packed), map_location=place, weights_only=False)
+        model.cfg.device = model.cfg.device if self.spread else self.device
+        return self._adopt(model, recipe)
+
+    def _adopt(self, model: Any, recipe: Recipe) -> bool:
+        self.model = model if recipe.matches(adapt(model)) else None
+        return self.model is not None
+
+    def run(self, packed: bytes) -> Outcome:
+        piece = refusal = None
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", MechplanWarning)
+            try:
+                piece = self._unpacked(packed)()
+            except InputError as error:
+                refusal = str(error)
+        said = [str(one.message) for one in caught if issubclass(one.category, MechplanWarning)]
+        return Outcome(piece, refusal, said, {name for one in self.sessions.values() for name in one.executors})
+
+    def _unpacked(self, packed: bytes) -> Callable[[], Piece]:
+        for session in self.sessions.values():
+            session.executors = set()
+        unpickler = type("Unpacker", (pickle.Unpickler,), {"persistent_load": self._own})(io.BytesIO(packed))
+        try:
+            return unpickler.load()
+        except (ImportError, AttributeError) as error:
+            raise InputError(
+                f"A Ray worker lacks code that an edit or a metric uses ({error}). "
+                "Install it on every node, or define it in the script that you run."
+            ) from None
+
+    def _own(self, name: tuple[str, Any]) -> Any:
+        kind, detail = name
+        if kind == "session":
+            runtime = replace(detail, workers=0, ray=None, progress=False)
+            return self.sessions.setdefault(runtime, Session(self.model, runtime))
+        if kind == "tensor":
+            return detail.to(self.device)
+        return adapt(self.model) if kind == "adapter" else self.model if kind == "model" else self.model.tokenizer

@@ -1,0 +1,161 @@
+"""Quick views of what heads and MLPs do: their direct effect on the logits, their attention, and gradient estimates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from jaxtyping import Float
+
+from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.folder import Out
+from mechplan.core.metrics import Answers, Metric, logit_diff
+from mechplan.core.pairs import Pairs
+from mechplan.core.positions import Position, as_span
+from mechplan.core.result import Result, check_contrast
+from mechplan.core.runtime import Runtime
+from mechplan.core.sites import resid
+from mechplan.core.tokens import Example, Tokens, common_prefix
+from mechplan.engine import sweep
+from mechplan.engine.batches import check_pairs
+from mechplan.engine.direct import contributions, part_names
+from mechplan.engine.gradients import node_estimates
+from mechplan.engine.run import Run
+from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
+from mechplan.methods.handoff_heads import attention_between
+from mechplan.methods.patching import paired_runs
+
+RUNS = ("base", "donor")
+_DEFAULTS = {"parts": "heads", "within": None, "between": ("target", "source"), "steps": 1}
+_TAKES = {"direct": ("parts", "within"), "patching": ("parts", "steps"), "attention": ("within", "between")}
+
+
+def attribute_heads(
+    model: Any,
+    pairs: Pairs,
+    *,
+    method: Literal["direct", "patching", "attention"] = "direct",
+    parts: Literal["heads", "mlps", "all"] = "heads",
+    within: Literal["base", "donor"] | None = None,
+    between: tuple[Position, Position] = ("target", "source"),
+    steps: int = 1,
+    metric: Metric | None = None,
+    out: Out = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+) -> Result:
+    """A figure for each (layer, head), for each layer's MLP, or for all parts of the model on one axis.
+
+    "direct" is direct logit attribution: the donor's contribution minus the base's as an effect, or with
+    `within`, that run's own contribution in logits. "patching" estimates `patch_heads` from gradients at
+    `steps` points. "attention" is the weight from the first span of `between` to the second.
+    """
+    options = {"parts": parts, "within": within, "between": between, "steps": checked_steps(steps)}
+    _check_options(method, options)
+    paired = Paired(*paired_runs(model, pairs, runtime), metric or logit_diff(), seed)
+    with paired.saving(out, method=method, **options) as paired:
+        if method == "direct":
+            result = _direct(paired, parts, within)
+        elif method == "patching":
+            result = estimated(paired, parts, steps)
+        else:
+            result = _attention(paired, within or "base", between)
+        if result.base is not None and result.donor is not None:
+            check_contrast(result.base.values, result.donor.values)
+        return sweep.saved(result, out, paired.folder)
+
+
+def _check_options(method: str, options: dict[str, Any]) -> None:
+    choices = {"method": tuple(_TAKES), "parts": ("heads", "mlps", "all"), "within": (*RUNS, None)}
+    for name, allowed in choices.items():
+        if (found := options.get(name, method)) not in allowed:
+            raise InputError(f"{name} is one of {', '.join(map(repr, allowed))}: found {brief(found)}.")
+    if not isinstance(options["between"], tuple | list) or len(options["between"]) != 2:
+        raise InputError(f'between is two positions, as in ("target", "source"): found {brief(options["between"])}.')
+    for name, found in options.items():
+        if name not in _TAKES[method] and found != _DEFAULTS[name]:
+            raise InputError(f'The method "{method}" has no use for {name}={brief(found)}. Leave it out.')
+
+
+def estimated(paired: Paired, parts: str, steps: int) -> Result:
+    check_pairs(paired.base, paired.donor, paired.metric)
+    names = [name for name in part_names(paired.base) if not name.startswith(("mixer", "biases"))]
+    figures = paired.figures("Gradients", batched(node_estimates, steps))
+    facts = {"title": "Attribution patching (estimates)", "note": estimate_note(steps), "steps": steps}
+    return paired.result(*_arranged(paired.base, figures[2:], names, parts), figures[:2], **facts)
+
+
+def _attention(paired: Paired, within: str, between: tuple[Position, Position]) -> Result:
+    run = getattr(paired, within)
+    run.check(*(resid(0, position) for position in between))
+    if not (layers := run.session.survey.attention_layers):
+        raise InputError("This model has no attention heads that can be hooked. Use patch_residual.")
+    figures = paired.figures("Attention", partial(_weights, within, layers, between))
+    names = [f"{layer}.{one}" for layer in layers for one in range(run.session.adapter.heads)]
+    title = f"Attention in the {within}, from {as_span(between[0])} to {as_span(between[1])}"
+    return paired.result(*_arranged(run, figures, names, "heads"), title=title, metric="attention")
+
+
+def _weights(within: str, layers: Sequence[int], between: Sequence[Position], paired: Paired) -> np.ndarray:
+    run = getattr(paired, within)
+    return attention_between(run, layers, *between).reshape(-1, len(run)).T
+
+
+def _direct(paired: Paired, parts: str, within: str | None) -> Result:
+    columns, names = _contrasted_columns(paired), part_names(paired.base)
+    runs = RUNS if within is None else (within,)
+    figures = paired.figures("Attribution", *(partial(_contributions, run, columns) for run in runs))
+    figures = figures.astype(float).reshape(len(runs), 1 + len(names), -1)
+    note = "Norms' scales are held at their values in each run, and the parts sum to the score before any soft cap."
+    facts = {"title": "Direct logit attribution" + (f" in the {within}" if within else ""), "note": note}
+    if within is not None:
+        return paired.result(*_arranged(paired.base, figures[0, 1:], names, parts), **facts)
+    return paired.result(*_arranged(paired.base, figures[1, 1:] - figures[0, 1:], names, parts), figures[:, 0], **facts)
+
+
+def _contrasted_columns(paired: Paired) -> tuple[str, ...]:
+    read = paired.metric.reads[0] if getattr(paired.metric, "fn", None) is logit_diff().fn else None
+    if not isinstance(read, Answers):
+        raise InputError(
+            f"Direct attribution splits a difference of two logits: found the metric "
+            f'{brief(getattr(paired.metric, "name", paired.metric))}. Give logit_diff(), or use method="patching".'
+        )
+    paired.base.check(read)
+    longer = [one.where for one in paired.base.examples if not _contrast(one, read.columns)[2]]
+    if longer:
+        warn(
+            f"{longer[0]}: an answer goes on past the token at which the two part. Direct attribution splits the "
+            "logit difference at that token, and its effects are shares of the gap there."
+        )
+    return read.columns
+
+
+def _contrast(example: Example, columns: Sequence[str]) -> tuple[Tokens, tuple[int, int], bool]:
+    """What two answers share, the tokens at which they part, and whether both end there."""
+    options = [option for name in columns for option in example.answers(name)]
+    shared = common_prefix(*options) if len(options) == 2 else 0
+    if len(options) != 2 or shared == min(map(len, options)):
+        found = brief([example.column(name) for name in columns])
+        raise InputError(f"{example.where}: found the answers {found}. Give two, neither the start of the other.")
+    first, second = options
+    return first[:shared], (first[shared], second[shared]), len(first) == len(second) == shared + 1
+
+
+def _contributions(within: str, columns: Sequence[str], paired: Paired) -> Float[np.ndarray, "pair figure"]:
+    run = getattr(paired, within)
+    leads, contrasts, _ = zip(*(_contrast(example, columns) for example in run.examples), strict=True)
+    return contributions(run.on([one.tokens + lead for one, lead in zip(run.examples, leads, strict=True)]), contrasts)
+
+
+def _arranged(run: Run, figures: Figures, names: Sequence[str], parts: str) -> tuple[np.ndarray, dict[str, Any]]:
+    """Named parts on the axes that were asked for. One that the model lacks is NaN."""
+    if parts == "all":
+        return figures, {"part": names}
+    layers, heads = range(run.session.adapter.layers), range(run.session.adapter.heads)
+    named, absent = dict(zip(names, figures, strict=True)), np.full(len(run), np.nan)
+    if parts == "mlps":
+        return np.array([named.get(f"mlp {layer}", absent) for layer in layers]), {"layer": layers}
+    values = [[named.get(f"{layer}.{one}", absent) for one in heads] for layer in layers]
+    return np.array(values), {"layer": layers, "head": heads}

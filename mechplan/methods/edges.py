@@ -1,0 +1,78 @@
+"""Estimates for every edge, by edge attribution patching (EAP) and with integrated gradients (EAP-IG)."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mechplan.core.edges import Circuit, EdgeGraph
+from mechplan.core.folder import Out
+from mechplan.core.metrics import Metric, logit_diff
+from mechplan.core.pairs import Pairs
+from mechplan.core.result import Result, check_contrast
+from mechplan.core.runtime import Runtime
+from mechplan.engine import sweep
+from mechplan.engine.batches import check_pairs
+from mechplan.engine.circuits import checked_graph, circuit_scores
+from mechplan.engine.gradients import edge_estimates
+from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
+from mechplan.methods.patching import paired_runs
+
+STEPS = 5
+PIECE_CIRCUITS = 4
+
+
+def score_edges(
+    model: Any,
+    pairs: Pairs,
+    *,
+    steps: int = STEPS,
+    metric: Metric | None = None,
+    out: Out = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+) -> Result:
+    """An estimate of the effect of patching each edge alone, as (sender, receiver). NaN where there is no edge.
+
+    `steps=1` is EAP, the gradient at the base. More is EAP-IG, the mean gradient at that many points
+    between the base's embeddings and the donor's.
+    """
+    steps = checked_steps(steps)
+    paired, graph = paired_with_edges(model, pairs, metric, seed, runtime)
+    with paired.saving(out, method="edges", steps=steps) as paired:
+        figures = estimates(paired, graph, steps)
+        check_contrast(*figures[:2])
+        values = np.full((*graph.exists.shape, len(pairs)), np.nan)
+        values[graph.exists] = figures[2:]
+        axes = {"sender": graph.senders, "receiver": graph.receivers}
+        facts = {"title": f"Edges, estimated by {method_name(steps)}", "note": estimate_note(steps), "steps": steps}
+        return sweep.saved(paired.result(values, axes, figures[:2], **facts), out, paired.folder)
+
+
+def paired_with_edges(
+    model: Any, pairs: Pairs, metric: Metric | None, seed: int, runtime: Runtime | None
+) -> tuple[Paired, EdgeGraph]:
+    paired = Paired(*paired_runs(model, pairs, runtime), metric or logit_diff(), seed)
+    check_pairs(paired.base, paired.donor, paired.metric)
+    return paired, checked_graph(paired.base)
+
+
+def estimates(paired: Paired, graph: EdgeGraph, steps: int) -> Figures:
+    """The base's scores, the donor's, and then each edge's estimated change in the score."""
+    return paired.figures("Scoring edges", batched(edge_estimates, graph, steps))
+
+
+def run_circuits(paired: Paired, graph: EdgeGraph, circuits: Sequence[Circuit], label: str = "Circuits") -> Figures:
+    """Each circuit's exact scores. Circuits that differ only in edges that change nothing run once."""
+    kept = [np.sort(graph.pruned(circuit)) for circuit in circuits]
+    distinct = {circuit.tobytes(): circuit for circuit in kept}
+    names, todo = list(distinct), list(distinct.values())
+    groups = [todo[first : first + PIECE_CIRCUITS] for first in range(0, len(todo), PIECE_CIRCUITS)]
+    scores = paired.figures(label, *(batched(circuit_scores, graph, group) for group in groups))
+    return scores[[names.index(circuit.tobytes()) for circuit in kept]].astype(float)
+
+
+def method_name(steps: int) -> str:
+    return "EAP" if steps == 1 else "EAP-IG"

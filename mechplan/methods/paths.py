@@ -1,0 +1,177 @@
+"""Path patching, after Wang et al. (2022).
+
+1. Run the base with the senders at their donor values and every other head frozen, and note the receivers' inputs.
+2. Put only those inputs into a fresh run of the base.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+from mechplan.core.edits import Edit, patch
+from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.folder import Out
+from mechplan.core.metrics import Answers, Metric, logit_diff
+from mechplan.core.pairs import Pairs
+from mechplan.core.positions import Position, as_span
+from mechplan.core.result import Result
+from mechplan.core.runtime import Runtime
+from mechplan.core.sites import FINAL, LOGITS, Site, attn_out, final, head, key, mlp_in, mlp_out, query, resid, value
+from mechplan.engine.run import Run
+from mechplan.methods.patching import Align, chosen_layers, paired_runs
+
+Ends: TypeAlias = "Site | Iterable[Site] | Callable[..., Site]"
+Sites = tuple[Site, ...]
+
+KINDS: dict[str, tuple[Callable[..., Site], ...]] = {
+    "sender": (head, mlp_out, attn_out, resid),
+    "receiver": (query, key, value, mlp_in),
+}
+EVERYWHERE = as_span(None)
+
+
+def patch_paths(
+    model: Any,
+    pairs: Pairs,
+    *,
+    receivers: Ends,
+    senders: Ends = head,
+    position: Position = None,
+    direct: bool = False,
+    layers: Iterable[int] | None = None,
+    metric: Metric | None = None,
+    align: Align = None,
+    out: Out = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+) -> Result:
+    """The effect that senders have through receivers alone, by paths that pass no other head.
+
+    Senders are heads, MLP or attention outputs, or the residual. Receivers are queries, keys, values and
+    MLP inputs, or the logits. Give a site or a list of sites for one set, or a function such as `head` or
+    `query` to sweep each of its sites in `layers`. `position` applies to sites that name none of their own.
+    MLPs on the way recompute; `direct` freezes them too.
+    """
+    base, donor = paired_runs(model, pairs, runtime)
+    swept = chosen_layers(base, layers)
+    starts, ends = (_End.of(base, *given, position, swept) for given in (("sender", senders), ("receiver", receivers)))
+    frozen, heard = _frozen(base, direct), _positions(ends.example)
+    base.edit(patch(site, donor, align=align) for site in starts.example).check()
+    _warn_if_apart(base, starts.example, ends.example)
+    metric = metric or logit_diff()
+    if ends.example[0].hook == FINAL:
+        _warn_of_shared_starts(base, metric)
+
+    @cache  # one first stage serves every receiver
+    def first_stage(sites: Sites) -> Run:
+        # With the heads frozen nothing crosses positions, so only those that are received have to run.
+        sites = tuple(site.at(heard) if site.pos == EVERYWHERE else site for site in sites)
+        return base.edit(frozen, (patch(site, donor, align=align) for site in sites))
+
+    def variant(*labels: Any) -> list[Edit] | None:
+        sent, received = starts.cells[labels[: len(starts.axes)]], ends.cells[labels[len(starts.axes) :]]
+        return [patch(site, first_stage(sent)) for site in received] if sent and received else None
+
+    axes = {**starts.axes, **{"receiver_" * bool(starts.axes) + name: labels for name, labels in ends.axes.items()}}
+    title = f"{'Direct paths' if direct else 'Paths'} from {starts.name} to {ends.name}"
+    title += "" if position is None else f", at position {as_span(position)}"
+    return base.sweep(variant, axes, metric, donor=donor, title=title, out=out, seed=seed)
+
+
+@dataclass(frozen=True)
+class _End:
+    """One end of the paths: its sites in each cell of its axes. A fixed set has no axes, and one cell."""
+
+    name: str
+    axes: Mapping[str, Sequence[int]]
+    cells: Mapping[tuple[int, ...], Sites]
+
+    @classmethod
+    def of(cls, run: Run, role: str, given: Ends, position: Position, layers: Sequence[int]) -> _End:
+        if given in KINDS[role]:
+            return cls._swept(run, given, position, layers)  # type: ignore[arg-type]
+        sites = _checked(role, given)
+        placed = [site.at(position) if site.pos == EVERYWHERE else site for site in sites]
+        placed = [final(site.pos) if site.hook == LOGITS else site for site in placed]
+        run.check(*placed)
+        return cls(", ".join(map(_name, sites)), {}, {(): tuple(placed)})
+
+    @classmethod
+    def _swept(cls, run: Run, kind: Callable[..., Site], position: Position, layers: Sequence[int]) -> _End:
+        present = [layer for layer in layers if kind(layer).hook in run.session.survey.points]
+        shape = run.session.point(kind((present or layers)[0])).shape
+        axes: dict[str, Sequence[int]] = {"layer": layers}
+        if len(shape) > 1:
+            axes["group" if shape[0] < run.session.adapter.heads else "head"] = range(shape[0])
+        grid = itertools.product(*axes.values())
+        return cls(f"each {kind.__name__}", axes, {x: (kind(*x, pos=position),) * (x[0] in present) for x in grid})
+
+    @property
+    def example(self) -> Sites:
+        return next(filter(None, self.cells.values()))
+
+
+def _checked(role: str, given: Any) -> list[Site]:
+    sites = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    hooks = {_within_layer(kind(0)) for kind in KINDS[role]}
+    wrong = [site for site in sites if not isinstance(site, Site) or _within_layer(site) not in hooks]
+    only_logits = role == "receiver" and len(sites) == 1 and getattr(sites[0], "hook", None) == LOGITS
+    if (wrong or not sites) and not only_logits:
+        kinds = ", ".join(f"{kind.__name__}()" for kind in KINDS[role]) + ", or logits() alone" * (role == "receiver")
+        found = getattr(wrong[0], "hook", None) or getattr(wrong[0], "__name__", wrong[0]) if wrong else sites
+        raise InputError(f"Found {brief(found)} as a {role}. Give one or more sites from {kinds}.")
+    return sites
+
+
+def _within_layer(site: Site) -> str:
+    return site.hook.split(".", 2)[-1]
+
+
+def _name(site: Site) -> str:
+    if site.hook == LOGITS:
+        return "the logits"
+    kind = next(kind for kinds in KINDS.values() for kind in kinds if _within_layer(kind(0)) == _within_layer(site))
+    layer = site.hook.split(".")[1]
+    return f"{kind.__name__} " + (" ".join(f"{layer}.{one}" for one in site.heads) if site.heads else layer)
+
+
+def _frozen(base: Run, direct: bool) -> list[Edit]:
+    """Holding `hook_z` is exact under a norm after attention. A layer without heads is held as a whole."""
+    points, sites = base.session.survey.points, []
+    for layer in range(base.session.adapter.layers):
+        mixers = [head(layer), attn_out(layer), Site("linear_attn.hook_out", layer)]
+        sites.append(next((site for site in mixers if site.hook in points), mixers[0]))
+        sites += [mlp_out(layer)] * (direct and mlp_out(layer).hook in points)
+    return [patch(site, base) for site in sites]
+
+
+def _positions(sites: Sites) -> Position:
+    spans = list(dict.fromkeys(site.pos for site in sites))
+    return None if EVERYWHERE in spans else spans
+
+
+def _warn_if_apart(base: Run, senders: Sites, receivers: Sites) -> None:
+    if any(site.pos.optional for site in (*senders, *receivers)):
+        return
+    for example in base.examples:
+        sent, received = ({p for site in end for p in example.positions(site.pos)} for end in (senders, receivers))
+        if sent & received:
+            return
+    warn(
+        "The senders and the receivers share no position. With the heads frozen nothing moves between positions, "
+        "so every effect is 0. To follow information out of a position, receive it there in keys or values."
+    )
+
+
+def _warn_of_shared_starts(base: Run, metric: Metric) -> None:
+    for read in (read for read in getattr(metric, "reads", ()) if isinstance(read, Answers) and read.relative):
+        for example in base.examples:
+            if len({option[0] for name in read.columns for option in example.answers(name)}) == 1:
+                return warn(
+                    f"{example.where}: the answers begin with the same token, and a path to the logits moves only "
+                    "the next token's, so it has no effect on this pair. Put what they share at the end of the prompts."
+                )
