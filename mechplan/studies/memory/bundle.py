@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -18,10 +19,11 @@ from mechplan.methods.probes import as_record, check_model, from_record, model_r
 from mechplan.studies.memory.conversation import Conversation
 from mechplan.studies.memory.features import Features
 from mechplan.studies.memory.formats import normalise
-from mechplan.studies.memory.heads import Head, majority
+from mechplan.studies.memory.heads import Head, Matrix, majority
 
 FORMAT_VERSION = 1
 NAME = "probes.safetensors"
+_ONE_AT_A_TIME = threading.Lock()  # a pass puts hooks on the model, and controllers call from threads
 
 Key = tuple[str, str]  # a target, and "full" or "recent"
 
@@ -44,12 +46,12 @@ class Bundle:
         if not self.features.fits(tokens):
             warn("Recent2 is longer than the feature model's context, so only max_tokens can compress this request.")
             return False
-        return bool(majority(heads, self.features.last([tokens]))[0])
+        return bool(majority(heads, self._state(tokens))[0])
 
     def score(self, messages: Sequence[Message], target: str, context: str = "full") -> float:
         """The heads' mean score for the action after these messages. It is not a calibrated probability."""
         heads = self.heads_for(target, context)
-        state = self.features.last([self._encode(messages, context)])
+        state = self._state(self._encode(messages, context))
         return float(np.mean([head.scores(state) for head in heads]))
 
     def heads_for(self, target: str, context: str) -> Sequence[Head]:
@@ -63,6 +65,10 @@ class Bundle:
     def _encode(self, messages: Sequence[Message], context: str) -> tuple[int, ...]:
         conversation = Conversation.of(normalise(messages, "The request"))
         return self.features.encode(conversation.recent() if context == "recent" else conversation.messages)
+
+    def _state(self, tokens: tuple[int, ...]) -> Matrix:
+        with _ONE_AT_A_TIME:
+            return self.features.last([tokens])
 
     def _held(self) -> str:
         return ", ".join(f"{target} ({context})" for target, context in self.heads) or "none"

@@ -87,7 +87,8 @@ def _check_url(url: str) -> None:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not secret:
             return
     raise InputError(
-        f"An endpoint is a URL with no password or query in it, as in http://localhost:8000/v1. A key goes in {KEY_VARIABLE}."
+        "An endpoint is a URL with no password or query in it, as in http://localhost:8000/v1. "
+        f"A key goes in {KEY_VARIABLE}."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -19,7 +20,10 @@ def checked(messages: Sequence[Any]) -> list[Message]:
     """A request's messages as dictionaries. The `openai` client's own message objects are accepted."""
     if not isinstance(messages, list | tuple):
         raise InputError(f"The controller takes a list of chat messages: found {brief(messages)}.")
-    found = [one.model_dump(exclude_none=True) if hasattr(one, "model_dump") else one for one in messages]
+    try:
+        found = json.loads(json.dumps(messages, default=lambda one: one.model_dump(exclude_none=True)))
+    except (AttributeError, TypeError, ValueError) as error:
+        raise InputError(f"The messages hold something that is not JSON ({error}). Give it as text.") from None
     for number, message in enumerate(found, 1):
         check(message, f"Message {number}")
         parts = message["content"] if isinstance(message.get("content"), list) else []

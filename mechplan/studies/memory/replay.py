@@ -76,6 +76,8 @@ def study_memory(
     if every < 1:
         raise InputError(f"every is a number of turns, 1 or more: found {every}.")
     rule, source = labellers(runs, ["compress"], labels)["compress"]
+    for endpoint in {helper.endpoint for helper in (summarise, select) if hasattr(helper, "endpoint")}:
+        endpoint.ask("Reply with OK.")  # in the replay, one that can't be reached would only be logged
     similarity, features = similarity or Similarity(), Features(model, cache, runtime)
     points = [point for run in runs for point in run.points]
     asked = [point for point in points if _could_vote(point, policy, features.count)]
@@ -92,6 +94,7 @@ def study_memory(
         values = {name: dict(zip(FIELDS, rows, strict=True)) for name, rows in zip(POLICIES, table, strict=True)}
         if failed := int(sum(fields["failed"].sum() for fields in values.values())):
             warn(f"In {failed} requests a summariser, a selector or the store failed, and the whole history was sent.")
+        source = source if bundle is None else bundle.sources.get("compress", "not recorded")
         study = Replay(runs, values, votes, source, len(given) - len(unseen), seed)
         return work.report("Memory replay", *replay_report.describe(study))
 

@@ -34,7 +34,7 @@ WORDS = {
 COLOUR = dict(zip(WORDS, (CONTROL, *COLOURS), strict=True))
 METHOD = (
     "Tokens are those sent plus the summariser's and the selector's, which are charged for what they read and write "
-    "even where they use no model. Evidence kept is the share still in the request of the identifiers that the recorded "
+    "even where they use no model. Evidence kept is the share still sent of the identifiers that the recorded "
     "action takes from its history; recovered is the same among those that Recent2 loses. The default summariser keeps "
     'identifiers by that same rule, which favours it. "No probe" compresses whenever there are enough candidates. '
     "Intervals are 95%, from resampling tasks. This is no measure of task reward."
@@ -104,12 +104,14 @@ def _summary(study: Replay, figures: Figures, gains: Figures) -> dict[str, Any]:
 def _finding(study: Replay, figures: Figures) -> str:
     ours, recent = figures["pamer+"], figures["recent"]
     words = (
-        f"On held-out tasks PaMER+ uses {ours['token_share']} of the full history's tokens, its own calls included, and "
-        f"keeps {ours['evidence_kept']} of the evidence. Recent2 uses {recent['token_share']} and keeps "
+        f"On held-out tasks PaMER+ uses {ours['token_share']} of the full history's tokens, its own calls included, "
+        f"and keeps {ours['evidence_kept']} of the evidence. Recent2 uses {recent['token_share']} and keeps "
         f"{recent['evidence_kept']}."
     )
     if not study.values["pamer+"]["compressed"].any():
         words = f"PaMER+ never compressed these runs, so it equals the full history. {words}"
+    if failed := int(study.values["pamer+"]["failed"].sum()):
+        words += f" In {failed} requests PaMER+ failed, and sent the whole history."
     return " ".join([words] + [SYNTHETIC] * any(run.synthetic for run in study.runs))
 
 

@@ -96,7 +96,8 @@ def _files(path: Path) -> list[Path]:
     visible = (file for file in named if not any(part.startswith(".") for part in file.relative_to(path).parts))
     if not (files := sorted(filter(Path.is_file, visible))):
         raise InputError(f"{path} holds no {', '.join(SUFFIXES)} file. Give a folder of trajectories, or one file.")
-    return files
+    # SWE-agent keeps its predictions and settings beside its .traj files.
+    return [file for file in files if ".traj" in file.suffixes] or files
 
 
 def _in_file(path: Path) -> list[Trajectory]:

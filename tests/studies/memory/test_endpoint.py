@@ -1,0 +1,176 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import pytest
+from conversations import OPENING, assert_valid, chat, controller, history, mock_endpoint
+
+from mechplan import InputError
+from mechplan.studies.memory import Annotator, Endpoint, LLMSelector, LLMSummariser, read_trajectories
+from mechplan.studies.memory.endpoint import MalformedReply
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LIMITED = 429, '{"error": {"message": "slow down"}}'
+
+
+def points():
+    return read_trajectories([history(5)])[0].points
+
+
+def test_a_rate_limit_is_waited_out_and_the_servers_count_is_charged(tmp_path):
+    with mock_endpoint(LIMITED, LIMITED, "A summary.") as (url, requests):
+        control = controller(tmp_path / "s", summarise=LLMSummariser(Endpoint(url, "m")))
+        turn = control.prepare(history(5))
+    assert turn.compressed and turn.calls == 77 and len(requests) == 3
+    assert control.store.memories("default")[0].summary == "A summary."
+    assert [m["role"] for m in requests[0]["messages"] if "ZX1001" in m["content"]] == ["user"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [LIMITED, (500, ""), (200, "<html>"), (200, "{}"), (200, "[]"), (200, '{"choices": []}'), "", "<think>cut off"],
+)
+def test_a_bad_reply_leaves_the_request_as_it_came(tmp_path, reply):
+    with mock_endpoint(reply) as (url, _):
+        turn = controller(tmp_path / "s", summarise=LLMSummariser(Endpoint(url, "m"))).prepare(history(5))
+    assert turn.messages == history(5) and (url in turn.failure or "summariser returned" in turn.failure)
+
+
+@pytest.mark.parametrize(
+    ("reply", "steps"),
+    [
+        ("[2, 5]", [2, 5]),
+        ("Of 9: ```json\n[3]```", [3]),
+        ("Steps 1 and 4, for ZX1002.", [1, 4]),
+        ("[]", []),
+        ("None.", []),
+    ],
+)
+def test_the_selector_reads_loose_replies(reply, steps):
+    with mock_endpoint(reply) as (url, _):
+        assert LLMSelector(Endpoint(url, "m"))("query", {1: "a"}) == steps
+
+
+def test_a_selection_that_is_none_is_an_error():
+    with mock_endpoint("I like turtles") as (url, _), pytest.raises(MalformedReply):
+        LLMSelector(Endpoint(url, "m"))("query", {1: "a"})
+
+
+def test_the_annotator_caches_and_leaves_unclear_answers_unscored(tmp_path):
+    with mock_endpoint("**Yes**, it does.", "Nobody knows.", "no") as (url, requests):
+        asked = [(points()[3], "recall"), (points()[4], "recall"), (points()[4], "compress"), (points()[1], "recall")]
+        for _ in range(2):
+            annotate = Annotator(Endpoint(url, "m"), tmp_path)
+            assert [annotate(*one) for one in asked] == [True, None, False, None]
+        assert len(requests) == 3
+        Annotator(Endpoint(url, "another model"), tmp_path)(*asked[0])
+        assert len(requests) == 4
+
+
+def test_a_version_1_answer_is_read(tmp_path):
+    with mock_endpoint("no") as (url, _):
+        annotate = Annotator(Endpoint(url, "m"), tmp_path)
+        assert annotate(points()[3], "recall") is False
+        (path,) = tmp_path.glob("labels/*.json")
+        path.write_bytes((Path(__file__).parents[2] / "fixtures" / "memory-v1" / "answer.json").read_bytes())
+        assert annotate(points()[3], "recall") is True
+
+
+def test_keys_go_only_where_they_are_meant_and_are_never_shown(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "for-another-host")
+    monkeypatch.delenv("MECHPLAN_API_KEY", raising=False)
+    with mock_endpoint("Hi", (401, json.dumps({"error": {"message": "bad key made-up-key"}}))) as (url, requests):
+        Endpoint(url, "m").ask("Hello")
+        monkeypatch.setenv("MECHPLAN_API_KEY", "made-up-key")
+        with pytest.raises(InputError, match="401") as error:
+            Endpoint(url, "m").ask("Hello")
+    assert [request["key"] for request in requests] == ["Bearer none", "Bearer made-up-key"]
+    assert "made-up-key" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "url", ["", "localhost:8000", "http://me:hidden@127.0.0.1/v1", "http://127.0.0.1/v1?key=hidden", "http://["]
+)
+def test_bad_urls_are_refused(url):
+    with pytest.raises(InputError, match="An endpoint is a URL") as error:
+        Endpoint(url, "m")
+    assert "hidden" not in str(error.value)
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    from huggingface_hub import snapshot_download
+
+    pytest.importorskip("uvicorn", reason="needs transformers[serving]")
+    snapshot_download(SMOLLM, allow_patterns=["config.json", "model.safetensors", "tokenizer*"])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    log = tmp_path_factory.mktemp("server") / "log"
+    command = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        SMOLLM,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    offline = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    with log.open("w") as file:
+        server = subprocess.Popen(
+            [*command, "--device", "cpu", "--dtype", "float32"], stdout=file, stderr=file, env=offline
+        )
+    try:
+        deadline = time.monotonic() + 300
+        while "Uvicorn running" not in log.read_text():
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.5)
+        urllib.request.urlopen(f"http://127.0.0.1:{port}/health").close()
+        yield f"http://127.0.0.1:{port}/v1"
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.mark.slow
+def test_the_summariser_and_the_selector_on_a_real_server(served, tmp_path):
+    endpoint = Endpoint(served, SMOLLM, max_tokens=40)
+    control = controller(tmp_path / "s", summarise=LLMSummariser(endpoint), select=LLMSelector(endpoint))
+    messages = (
+        OPENING + chat("My booking is AB1234.") + chat("I fly to Oslo.") + chat("Thanks.") + chat("One more thing.")
+    )
+    first = control.prepare(messages)
+    assert first.compressed == [1, 2] and first.calls == endpoint.tokens > 50
+    control.vote = lambda _: False
+    later = control.prepare(messages + chat("What is my booking?"))
+    assert later.failure is None and later.calls == endpoint.tokens - first.calls > 50
+    assert later.recalled and later.restored and set(later.restored) <= {1, 2}
+    assert_valid(later.messages)
+
+
+@pytest.mark.slow
+def test_the_annotator_on_a_real_server(served, tmp_path):
+    endpoint = Endpoint(served, SMOLLM, max_tokens=4)
+
+    def answers():
+        return [Annotator(endpoint, tmp_path)(point, name) for point in points()[3:] for name in ("compress", "recall")]
+
+    first, used = answers(), endpoint.tokens
+    assert any(answer is not None for answer in first) and used
+    assert answers() == first and endpoint.tokens == used
+
+
+@pytest.mark.slow
+def test_the_example_loop_on_a_real_server(served, tmp_path):
+    script = Path(__file__).parents[3] / "scripts" / "agent_loop.py"
+    flags = ["--endpoint", served, "--endpoint-model", SMOLLM, "--store", tmp_path / "s", "--max-tokens", "1"]
+    typed = "My parcel is PK1234.\nThanks.\nAre you open?\nWhich parcel is mine?\n"
+    done = subprocess.run(
+        [sys.executable, script, *flags, "--reply-tokens", "8"], input=typed, text=True, capture_output=True
+    )
+    assert done.returncode == 0 and "compressed [1]" in done.stdout, done.stdout + done.stderr
