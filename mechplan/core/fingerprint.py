@@ -74,11 +74,10 @@ def _function_parts(fn: Any) -> Iterator[Any]:
         yield from (fn.co_code, fn.co_consts, fn.co_names)
     else:
         yield from (fn.__defaults__, fn.__kwdefaults__, [cell.cell_contents for cell in fn.__closure__ or ()])
-        if (fn.__module__ or "").startswith("mechplan.") or "site-packages" in fn.__code__.co_filename:
-            # By name, so that a saved run outlives an upgrade of the library or of Python.
-            yield fn.__qualname__
-        else:
-            yield fn.__code__
+        ours = (fn.__module__ or "").startswith("mechplan.")
+        # Ours by name, so that a saved run outlives an upgrade of mechplan or of Python.
+        yield fn.__qualname__ if ours and fn.__name__ != "<lambda>" else fn.__code__
+        if not ours and "site-packages" not in fn.__code__.co_filename:
             yield {name: fn.__globals__[name] for name in _names(fn.__code__) if name in fn.__globals__}
 
 

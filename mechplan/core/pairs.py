@@ -83,6 +83,8 @@ def _from_file(record: dict[str, Any], where: str) -> dict[str, Any]:
             record[name] = str(entry)
         elif entry is not None and not isinstance(entry, str):
             raise InputError(f'{where}: "{name}" holds {brief(entry)}. Give text.')
+    if any("\xa0" in entry for entry in record.values() if isinstance(entry, str)):
+        warn(f"{where}: found a no-break space, which gives other tokens than a space. It is kept as typed.")
     for name in ("base", "donor"):
         if isinstance(record[name], str) and record[name].startswith('[{"'):
             record[name] = _messages(record[name])

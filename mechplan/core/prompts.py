@@ -24,6 +24,9 @@ class Row:
     columns: Mapping[str, Any] = field(default_factory=dict)
     contrast: Any = None
 
+    def _identity(self) -> list[Any]:
+        return [self.content, self.id, self.spans, self.columns, self.contrast]
+
 
 class Prompts:
     """Prompts of any lengths: each is text, a list of chat messages, or a list of token ids.

@@ -1,5 +1,7 @@
 """Rows of named columns, from CSV, TSV, JSON or JSON Lines, and to a spreadsheet."""
 
+from __future__ import annotations
+
 import csv
 import io
 import itertools
@@ -7,12 +9,13 @@ import re
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from mechplan.core.errors import InputError, brief
 from mechplan.core.files import MAX_BYTES, parse_json, read_text, write_atomic
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MAX_ROWS = 1_000_000
 HEADER_SEARCH = 20  # rows of titles and notes that may stand above the header
@@ -92,7 +95,10 @@ def _json_records(text: str, where: str, required: Sequence[str]) -> list[Any]:
 def _csv_records(text: str, where: str, required: Sequence[str]) -> list[dict[str, str]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
     delimiter, skip, header = _find_header(text, where, required)
-    body = text.split("\n", skip)[skip] if text.count("\n") >= skip else ""
+    line, body = (text + "\n").split("\n", skip)[-2:]
+    if 0 < line.count(delimiter) == line.count(delimiter + " "):
+        # Typed with a space after each separator. Only one goes: an answer's own leading space counts.
+        body = re.sub(rf'("[^"]*")|(?<={re.escape(delimiter)}) ', lambda match: match[1] or "", body)
     records: list[dict[str, str]] = []
     try:
         # Tab-separated files seldom follow CSV's rules for quotes.

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.positions import Span
+
+ENDING = 32  # tokens
 
 Tokens = tuple[int, ...]
 Offsets = tuple[tuple[int, int], ...]
@@ -72,7 +75,10 @@ class Example:
     offsets: Offsets = ()
     _known: dict[Any, Any] = field(default_factory=dict, repr=False)
 
-    @property
+    def _identity(self) -> list[Any]:
+        return [self.id, self.tokens, self.spans, self.columns, self.encoder]
+
+    @cached_property
     def words(self) -> list[str]:
         """Each token as text."""
         return [self.encoder.decode_after(self.tokens[i - 1 : i], [t]) for i, t in enumerate(self.tokens)]
@@ -106,14 +112,25 @@ class Example:
             return tuple(int(token) for token in answer)
         if self.text is None:
             return self.encoder.bare(answer, self.where)[0]
-        together, _ = self.encoder.encode(self.text + answer, self.where)
-        apart = len(together) > len(self.tokens) and together[: len(self.tokens)] == self.tokens
+        ending, before = self._ending
+        together, _ = self.encoder.bare(ending + answer, self.where)
+        apart = len(together) > len(before) and together[: len(before)] == before
         if not apart or (_is_letter(self.text[-1:]) and _is_letter(answer[:1])):
             warn(
                 f"{self.where}: the answer {brief(answer)} would fuse with the prompt's last word "
                 f"({self.text[-12:]!r}). It is scored as typed. A space belongs at the start of the answer."
             )
-        return together[len(self.tokens) :] if apart else self.encoder.bare(answer, self.where)[0]
+        return together[len(before) :] if apart else self.encoder.bare(answer, self.where)[0]
+
+    @cached_property
+    def _ending(self) -> tuple[str, Tokens]:
+        """Enough of the text for an answer to be tokenised with, and its tokens. A long prompt has many answers."""
+        text = self.text or ""
+        ending = text[self.offsets[-ENDING:][0][0] :]
+        tokens = self.encoder.bare(ending, self.where)[0]
+        if tokens[-ENDING // 2 :] == self.tokens[-ENDING // 2 :]:
+            return ending, tokens
+        return text, self.encoder.bare(text, self.where)[0]
 
 
 def _is_letter(character: str) -> bool:

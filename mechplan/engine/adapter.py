@@ -86,7 +86,11 @@ class Adapter(ABC):
         return frozenset([] if end is None else [end])
 
     def identity(self) -> list[Any]:
-        return [self.layers, str(self.dtype), weights_digest(self.model)]
+        """What decides the model's outputs: its weights, and any hooks that a user has attached."""
+        hooks = {
+            name: [one.user_hook for one in point.fwd_hooks] for name, point in self.points.items() if point.fwd_hooks
+        }
+        return [self.layers, str(self.dtype), weights_digest(self.model), hooks]
 
     def signature(self) -> list[float]:
         """A few weights from the embedding and from the last block. Rounding moves them by under 1%."""

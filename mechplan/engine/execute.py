@@ -98,6 +98,7 @@ def _run(graph: Graph) -> None:
     session.executors.add("fast" if graph.reuse else "plain")
     for job in (*graph.unedited.values(), *graph.edited):
         for read in job.reads.values():
+            read.makers.clear()  # a cycle would keep the jobs' keys and values until the collector ran
             # Attention scores are rightly minus infinity where they are masked.
             if not (read.value.max() if read.point.keyed else read.value.abs().max()).isfinite():
                 raise Overflow(job)

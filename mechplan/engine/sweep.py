@@ -58,7 +58,7 @@ def sweep(
     if base.session.adapter.dtype.itemsize < 4:
         runs.append(base.edit(Edit(resid(0), torch.clone)))  # changes nothing, and so shows the noise floor
     _check(base, [*ends, *runs], metric)
-    with open_folder(out, {**_identity(out, base, [*ends, *runs], metric, seed), "axes": str(axes)}) as folder:
+    with open_folder(out, {**_identity(out, base, [*ends, *runs], metric, seed), "axes": list(axes.items())}) as folder:
         anchors, scores, executors = _beside_ends(ends, runs, metric, folder, title or "Sweep")
         measured = np.array([run is not None for run in cells])
         values = np.full((len(cells), len(base)), np.nan)
@@ -121,10 +121,10 @@ def _ids(run: Run) -> list[str]:
 
 def _labels(base: Run, axes: Mapping[str, Sequence[Any]]) -> dict[str, list[str]]:
     """For figures, the longest prompt's token beside each numbered position."""
-    words, numbers = max(base.examples, key=lambda one: len(one.tokens)).words, axes.get("position", [None])
-    if not all(isinstance(number, int) and -len(words) <= number < len(words) for number in numbers):
+    longest, numbers = max(base.examples, key=lambda one: len(one.tokens)), axes.get("position", [None])
+    if not all(number in range(-len(longest.tokens), len(longest.tokens)) for number in numbers):
         return {}
-    return {"position": [f"{number} {words[number]}" for number in numbers]}
+    return {"position": [f"{number} {longest.words[int(number)]}" for number in numbers]}
 
 
 def _axes(over: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:

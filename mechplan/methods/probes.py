@@ -204,7 +204,9 @@ def _fitted(x: Features, y: np.ndarray, weight: np.ndarray, kind: str, l2: float
         model = Ridge(alpha=l2) if numeric else LogisticRegression(C=1 / l2, max_iter=300)
     else:
         network = MLPRegressor if numeric else MLPClassifier
-        model = network((HIDDEN_UNITS,), alpha=0.1 * l2, learning_rate_init=3e-3, tol=1e-3, random_state=seed)
+        model = network(
+            hidden_layer_sizes=[HIDDEN_UNITS], alpha=0.1 * l2, learning_rate_init=3e-3, tol=1e-3, random_state=seed
+        )
     with warnings.catch_warnings():
         # A probe is judged on held-out examples, however far its solver got.
         warnings.simplefilter("ignore", ConvergenceWarning)

@@ -33,8 +33,8 @@ def _cell(value: Any) -> str:
 
 def attention(words: Sequence[str], weights: Float[np.ndarray, "head query key"], names: Sequence[str]) -> Block:
     """Heads' attention over one prompt, in circuitsvis."""
-    props = {"tokens": list(words), "attention": _rounded(weights), "attentionHeadNames": list(names)}
-    return {"kind": "circuitsvis", "view": "AttentionHeads", "props": props}
+    props = {"tokens": list(words), "attention": _rounded(weights), "headLabels": list(names)}
+    return {"kind": "circuitsvis", "view": "AttentionPatterns", "props": props}
 
 
 def coloured_tokens(

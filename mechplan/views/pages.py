@@ -58,7 +58,7 @@ def console(finding: str, blocks: Sequence[Block]) -> str:
 def _height(block: Block) -> int:
     if block["kind"] == "figure":
         return int(block["figure"]["layout"].get("height", 450))
-    return 800 if block["kind"] == "circuitsvis" else 70 + 30 * len(block.get("rows", ()))
+    return 450 if block["kind"] == "circuitsvis" else 70 + 30 * len(block.get("rows", ()))
 
 
 def _html(block: Block, number: int) -> str:

@@ -55,6 +55,14 @@ def test_a_different_run_is_refused_and_the_first_is_kept(tiny_model, tmp_path):
     assert mp.Result.load(tmp_path).values.equals(first.values)
 
 
+@pytest.mark.filterwarnings("ignore:Using the plain")
+def test_a_hook_attached_since_makes_a_different_run(tiny_model, tmp_path):
+    model = tiny_model("llama")
+    mp.patch_heads(model, tiny.pairs(), out=tmp_path)
+    with model.hooks([("blocks.0.hook_resid_pre", lambda x, hook: x * 2)]), pytest.raises(mp.InputError, match="model"):
+        mp.patch_heads(model, tiny.pairs(), out=tmp_path)
+
+
 SCALE = 2
 
 

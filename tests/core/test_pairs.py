@@ -46,6 +46,7 @@ SAVED = {
     "tabs.tsv": as_csv([HEADER, *ROWS], delimiter="\t"),
     "sheet.csv": as_csv(SPREADSHEET, delimiter=";").encode("utf-8-sig"),
     "sep.csv": "sep=;\r\n" + as_csv([HEADER, *ROWS], delimiter=";"),
+    "typed.csv": as_csv([HEADER, *ROWS], delimiter="|", quoting=csv.QUOTE_ALL).replace("|", ", "),
     "windows.csv": as_csv([HEADER, *ROWS]).encode("cp1252"),
     "unicode.txt": as_csv([HEADER, *ROWS], delimiter="\t").encode("utf-16"),
     "list.json": json.dumps(RECORDS, indent=2),

@@ -66,6 +66,12 @@ def test_spans_index_slice_and_shift():
     assert example.positions(middle[-1].onward()) == (6, 7, 8, 9)
 
 
+def test_an_answer_after_a_long_prompt_is_tokenised_as_with_all_of_it():
+    text = tiny.TEXT * 3 + " Tom gave a ball to"
+    example = encode(mp.Prompts([text], columns={"answer": [" James and é"]}))
+    assert example.tokens + example.answers("answer")[0] == encode(mp.Prompts([text + " James and é"])).tokens
+
+
 def test_an_answer_without_its_space_warns_and_names_the_row():
     example = encode(mp.Pairs(["gave it to"], ["gave them to"], ["Mary"], [" John"]).base)
     assert len(example.answers("donor_answer")[0]) == 1

@@ -31,6 +31,12 @@ def test_an_mlp_reads_what_a_line_cannot():
     assert right["linear"] < 0.7 < 0.85 < right["mlp"]
 
 
+def test_an_mlp_predicts_numbers_too():
+    numbers = np.abs(Z[:, 0]) * 10
+    errors = mp.Probe.fit(X[:300], numbers[:300], kind="mlp").predict(X[300:]) - numbers[300:]
+    assert errors.std() < numbers.std() / 2
+
+
 def test_numbers_and_their_direction_are_in_raw_units():
     planted = np.array([1.0, 0, 4, 0, 0, -2])
     probe = mp.Probe.fit(X, X @ planted + 100, l2=1e-3)
