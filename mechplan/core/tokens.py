@@ -11,7 +11,7 @@ from typing import Any
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.positions import Span
 
-ENDING = 32  # tokens
+ENDING = 200  # characters
 
 Tokens = tuple[int, ...]
 Offsets = tuple[tuple[int, int], ...]
@@ -126,9 +126,9 @@ class Example:
     def _ending(self) -> tuple[str, Tokens]:
         """Enough of the text for an answer to be tokenised with, and its tokens. A long prompt has many answers."""
         text = self.text or ""
-        ending = text[self.offsets[-ENDING:][0][0] :]
+        ending = text[-ENDING:]
         tokens = self.encoder.bare(ending, self.where)[0]
-        if tokens[-ENDING // 2 :] == self.tokens[-ENDING // 2 :]:
+        if tokens[-16:] == self.tokens[-16:]:
             return ending, tokens
         return text, self.encoder.bare(text, self.where)[0]
 
