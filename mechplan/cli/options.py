@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -55,9 +56,12 @@ def folder(out: Path | None, command: str, *inputs: Any) -> Path:
         out = Path("runs") / f"{command}-{fingerprint(inputs)[:8]}"
     out = out.expanduser()
     nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        found = "is read-only" if nearest.is_dir() else "is not a folder"
-        raise InputError(f"--out {out}: {nearest} {found}. Choose a folder that can be written to.")
+    if not nearest.is_dir():
+        raise InputError(f"--out {out}: {nearest} is not a folder. Choose another path.")
+    try:
+        os.rmdir(tempfile.mkdtemp(dir=nearest))
+    except OSError as error:
+        raise InputError(f"--out {out}: {nearest} is read-only ({error.strerror}). Choose another folder.") from None
     return out
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from mechplan.core.errors import InputError
+from mechplan.core.errors import InputError, require
 
 
 @dataclass(frozen=True)
@@ -26,3 +26,5 @@ class Runtime:
             raise InputError(f"The memory budget is a number of gigabytes above 0: found {self.memory_gb}.")
         if self.workers < 0:
             raise InputError(f"workers is 0 or more: found {self.workers}.")
+        if self.workers or self.ray:
+            require("ray", "ray")
