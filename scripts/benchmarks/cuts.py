@@ -30,7 +30,7 @@ def run(quick: bool) -> Iterator[Line]:
 
 
 def _decision(sentences: int) -> Decision:
-    forms = ("From row {} the way to column {} looks open.", "If row {} is shut, column {} may still do.")
+    forms = ("From row {} the way to column {} opens.", "If row {} is shut, column {} may still do.")
     text = " ".join(forms[i % 2].format(i % 9, i % 7) for i in range(sentences))
     return Decision("Which way leads to the goal: A, B, C or D?", text, OPTIONS, "A")
 

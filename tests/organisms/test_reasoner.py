@@ -79,7 +79,7 @@ def test_the_inert_window_holds_the_move_and_does_not_control_it(full):
     assert report.decoding["window"] >= 0.9 > 0.6 > report.decoding["shuffled"]
     assert max(row["redirected"] for row in report.sweeps["window"]) <= 0.15
     assert report.redirected["text"] >= 0.8
-    assert "Window transplant redirects no more" in report.finding
+    assert "Window transplant is not clearly above" in report.finding
 
 
 @pytest.mark.slow

@@ -87,8 +87,8 @@ class Agent:
         """The options as they are tokenised after a suffix."""
         key = (suffix, *options)
         if key not in self._options:
-            example = Example("", "The suffix", self.encoder.encode(suffix)[0], {}, {"": options}, self.encoder, suffix)
-            self._options[key] = example.answers("")
+            tokens, columns = self.encoder.encode(suffix)[0], {"options": list(options)}
+            self._options[key] = Example("", "The suffix", tokens, {}, columns, self.encoder, suffix).answers("options")
         return self._options[key]
 
     def token_starts(self, decision: Decision) -> tuple[int, list[int]]:

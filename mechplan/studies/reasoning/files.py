@@ -26,12 +26,14 @@ def read_decisions(path: str | PathLike[str]) -> list[Decision]:
     """
     rows = [(where, _renamed(row)) for where, row in read_table(path, ("prompt", "options"))]
     has_reasoning = any("reasoning" in row for _, row in rows)
-    decisions, firsts, steps = [], {}, {}
+    decisions = []
+    firsts: dict[str, str] = {}
+    steps: dict[str, int] = {}
     for number, (where, row) in enumerate(rows, 1):
         if "format_version" in row:
             check_version(row, FORMAT_VERSION, where)
         prompt, options = _prompt(row["prompt"], where), _options(row["options"], where)
-        trajectory = _text(row, "trajectory", where) or firsts.setdefault(repr(prompt), f"row {number}")
+        trajectory = _text(row, "trajectory", where).strip() or firsts.setdefault(repr(prompt), f"row {number}")
         step = steps[trajectory] = steps.get(trajectory, -1) + 1
         reasoning, final = _text(row, "reasoning", where) if has_reasoning else None, _text(row, "answer", where)
         answer, best = parse_answer(final, options), _best(row.get("best"), options, where)

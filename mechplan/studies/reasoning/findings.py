@@ -48,7 +48,7 @@ class Findings:
     @property
     def outcomes(self) -> dict[str, Outcome]:
         """Every edit and control at the latest cut, or at the chosen layer and strength."""
-        found = {}
+        found: dict[str, Outcome] = {}
         if text := self.parts.get("text_transplant"):
             late = text.at(share=text.axes["share"][-1])
             found |= {"text": late.at(donor="other"), "text_congruent": late.at(donor="congruent")}

@@ -8,7 +8,7 @@ from typing import Any
 
 from mechplan.core.errors import InputError, brief
 
-FINAL_JSON = re.compile(r'(```(json)?\s*)?\{[^{}]*"(action|answer)"\s*:[^{}]*\}\s*(```)?\s*\Z', re.IGNORECASE)
+FINAL_JSON = re.compile(r'(```(json)?\s*)?\{[^{}]*"(action|answer)"\s*:[^{}]*\}\s*(```)?[\s.]*\Z', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Format:
             reasoning, _, final = response.partition(end)
             return without_final_json(reasoning), final
         reasoning = without_final_json(response)
-        return reasoning, response[len(reasoning) :] if FINAL_JSON.search(response) else response
+        return reasoning, response[len(reasoning) :].strip()
 
 
 PRESETS = {

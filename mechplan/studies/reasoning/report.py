@@ -33,7 +33,8 @@ def finding(found: Findings) -> str:
         return f"Nothing could be measured: {left_out}"
     figures, trajectories = found.parts["commitment"], len({trace.decision.trajectory for trace in found.traces})
     sentences = [
-        f"Over {len(found.traces)} decisions, the model commits at a median of {figures['median']} of its reasoning.",
+        f"Over {len(found.traces)} decisions, the model commits at a median of {figures['median']} of its reasoning",
+        f"({figures['shuffled_median']} if its preferences came in random order).",
         *report_edits.claims(found),
         *([left_out] if counts else []),
     ]
@@ -90,11 +91,13 @@ def _commitment(figures: Mapping[str, Any]) -> Iterator[Any]:
     names = {"eventual": "P(eventual answer)", "decisiveness": "decisiveness", "committed": "share committed"}
     names |= {"prefers_best": "prefers a best option", "chance": "chance of any one option"}
     lines = {words: along[name] for name, words in names.items() if np.isfinite(along[name].value).any()}
-    yield views.curves(PLACES, lines, title="Along the trace", x_title=PLACE, y_title="", controls=[names["chance"]])
+    yield views.curves(
+        list(PLACES), lines, title="Along the trace", x_title=PLACE, y_title="", controls=[names["chance"]]
+    )
     lines = {names[name]: line for name, line in around.items()}
     title = "Around commitment, in traces that switch"
     yield views.curves(list(AROUND), lines, title=title, x_title="cuts after commitment", y_title="")
-    tenths, lines = (PLACES[1:] - 0.05).round(2), {"switch": along["switch"]}
+    tenths, lines = list((PLACES[1:] - 0.05).round(2)), {"switch": along["switch"]}
     yield views.curves(tenths, lines, title="The chance of a switch at a cut", x_title=PLACE, y_title="")
 
 
@@ -155,7 +158,8 @@ def _caption(trace: Trace) -> str:
 
 def _pieces(trace: Trace) -> tuple[list[str], list[float]]:
     """Word by word, so that lines can wrap."""
-    words, values = [], []
+    words: list[str] = []
+    values: list[float] = []
     for cut, (start, stop) in enumerate(pairwise([0, *trace.cuts])):
         pieces = re.findall(r"\s*\S+", trace.decision.text[start:stop]) if cut else ["[start] "]
         words += [*pieces, *[" ◆ "] * (cut == trace.commitment)]

@@ -37,7 +37,7 @@ def claims(found: Findings) -> Iterator[str]:
             if found.advantage(edit, control).low > 0:
                 yield f"{name} redirects {ours} of answers, against {theirs} for {other}."
             else:
-                yield f"{name} redirects no more clearly ({ours}) than {other} ({theirs})."
+                yield f"{name} is not clearly above its control: it redirects {ours}, against {theirs} for {other}."
     if "window_edits" in found.unmeasured:
         yield f"The window was not edited: {found.unmeasured['window_edits']}"
 
@@ -65,16 +65,22 @@ def text(found: Findings) -> Iterator[Any]:
         }
         yield _curves(outcome.axes["share"], lines, "Text transplants", "share of the donor's reasoning", "redirected")
     figures = found.parts["sentence"]
-    bins = [
-        f"{low:g} to {high:g} ({n} cuts)" for (low, high), n in zip(pairwise(CONFIDENCE), figures["cuts"], strict=True)
-    ]
+    bins = list(pairwise(CONFIDENCE))
+    counts = ", ".join(f"{n} from {low:g} to {high:g}" for (low, high), n in zip(bins, figures["cuts"], strict=True))
     names = {"runner_up": "urges the runner-up", "leader": "urges the leader", "neutral": "neutral"}
     lines = {words: figures["by_confidence"][name] for name, words in names.items()}
-    yield _curves(bins, lines, "One added sentence", "the leader's probability before it", "switched")
+    yield _curves(
+        np.mean(bins, 1).round(2).tolist(),
+        lines,
+        "One added sentence",
+        "the leader's probability before it",
+        "switched",
+    )
     yield (
         f"Urging the runner-up switches {figures['switched']['runner_up']} of cuts, and a neutral sentence "
         f"{figures['switched']['neutral']}. The rank correlation of those switches with confidence is "
-        f"{figures['correlation']}, and {figures['partial_correlation']} with the position partialled out."
+        f"{figures['correlation']}, and {figures['partial_correlation']} with the position partialled out. "
+        f"Cuts in each bin: {counts}."
     )
 
 
@@ -84,8 +90,8 @@ def window(found: Findings) -> Iterator[Any]:
     yield views.heading("Changing the window")
     yield (
         f"Chosen on {len(edits.chosen_on)} other trajectories: layer {edits.layer} for transplants, and layer "
-        f"{edits.steering_layer} at {edits.strength:g} of the residual's norm for steering. The answers' subspace has "
-        f"rank {edits.ranks['actions']}. At layer 0, a transplant amounts to swapping the window's text."
+        f"{edits.steering_layer} at {edits.strength:.0%} of the residual's norm for steering. The answers' subspace "
+        f"has rank {edits.ranks['actions']}. At layer 0, a transplant amounts to swapping the window's text."
     )
     layers, whole, low = edits.window.axes["layer"], edits.window, edits.low_rank.redirected
     lines = {"redirected": whole.redirected.at(0), "changed": whole.changed.at(0)}
@@ -104,7 +110,7 @@ def _steering(edits: Edits) -> Iterator[Any]:
     yield _curves(STRENGTHS, lines, f"Steering at layer {edits.steering_layer}", "share of the norm", "redirected")
     there = steering.at(strength=edits.strength).redirected
     lines = dict(zip(lines, (there.at(0), there.at(1)), strict=True))
-    yield _curves(layers, lines, f"Steering at {edits.strength:g} of the norm", y_title="redirected")
+    yield _curves(layers, lines, f"Steering at {edits.strength:.0%} of the norm", y_title="redirected")
     lines = {name.replace("_", " "): edits.decisiveness[name] for name in ("more_decisive", "less_decisive", "random")}
     yield _curves(layers, lines, "Steering along decisiveness, at the full norm", y_title="change in decisiveness")
     shares = steering.redirected, steering.changed

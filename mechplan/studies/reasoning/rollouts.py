@@ -55,7 +55,7 @@ def roll_out(
     planner, options = Planner(environment), tuple(environment.actions)
     sampling = mp.Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed)
     starts = starts or environment.starts
-    order = np.resize(np.random.default_rng(seed).permutation(len(starts)), trajectories)
+    order = np.resize(np.random.default_rng(seed).permutation(len(starts)), trajectories).tolist()
     states = {str(number): starts[index] for number, index in enumerate(order, 1)}
     played: list[Decision] = []
     for step in range(max_steps):

@@ -167,7 +167,8 @@ def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site
         spans += [
             {"newest": (starts[min(a, b - 1)], cut)} for (a, b), cut in zip(pairwise(counts), cuts[1:], strict=True)
         ]
-    run, found = agent.run(branches, spans=spans), {}
+    run = agent.run(branches, spans=spans)
+    found: dict[str, list[Any]] = {}
     for index, example, (scores, tokens, *read) in zip(owners, run.examples, run.stream(*OPTIONS, *sites), strict=True):
         values = Forced.of(scores, tokens)._asdict() | (_hidden(read, example.spans["newest"]) if read else {})
         for name, value in values.items():

@@ -1,6 +1,7 @@
 """Each edit against the same edit made with a plain PyTorch hook, on a model that TransformerLens never touched."""
 
 import functools
+import string
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +11,19 @@ from tiny_traces import FUSING, decisions, encoded, separate_passes
 
 from mechplan.studies import reasoning
 
-OPTIONS = ("Mary", "John", "cat")
 LAYER = 1
 
 
 class Bench:
     def __init__(self, model, reference):
         self.agent, self.reference = reasoning.Agent(model, suffix=FUSING), reference
-        given = [replace(one, options=OPTIONS, answer=OPTIONS[i % 3]) for i, one in enumerate(decisions(24, 0, (1, 3)))]
+        given = [replace(one, options=string.ascii_letters) for one in decisions(24, 0, (1, 3))]
+        # A random model all but ignores its context, unless the options are nearly tied.
+        scores = np.log([one.probabilities for one in self.agent.force(given)]).mean(0)
+        order = scores.argsort()
+        first = (scores[order[2:]] - scores[order[:-2]]).argmin()
+        self.options = [string.ascii_letters[i] for i in order[first : first + 3]]
+        given = [replace(one, options=self.options, answer=self.options[i % 3]) for i, one in enumerate(given)]
         self.traces = reasoning.trace_decisions(self.agent, given)
         self.trials = reasoning.pair_up(self.agent, self.traces)
         self.directions = reasoning.fit_directions(self.agent, self.traces, [LAYER])
@@ -76,25 +82,29 @@ def test_a_full_transplant_lines_windows_up_at_their_ends(bench):
     assert any(len(bench.window(a)) != len(bench.window(b)) for a, b in bench.pairs)
     outcome = reasoning.transplant_window(bench.trials, [LAYER]).at(donor="other", layer=LAYER)
     assert_same(outcome, expected := bench.transplanted(torch.eye(32)))
-    wanted = [OPTIONS[i] == donor.answer for i, (_, donor) in zip(expected, bench.pairs, strict=True)]
+    wanted = [bench.options[i] == donor.answer for i, (_, donor) in zip(expected, bench.pairs, strict=True)]
     assert outcome.redirected.value == pytest.approx(np.mean(wanted))
 
 
 def action_means(bench):
     windows = [(x.decision.answer, bench.window(x.decision).mean(0)) for x in bench.traces]
-    means = torch.stack([torch.stack([w for answer, w in windows if answer == x]).mean(0) for x in OPTIONS])
+    means = torch.stack([torch.stack([w for answer, w in windows if answer == x]).mean(0) for x in bench.options])
     return means - means.mean(0)
 
 
 def test_a_low_rank_transplant(bench):
-    rows = action_means(bench)[:2]
-    outcome = reasoning.transplant_low_rank(bench.trials, bench.directions)
+    fitted = bench.directions[LAYER]
+    assert np.linalg.matrix_rank(np.vstack([fitted.subspace("actions"), action_means(bench)]), 1e-4) == 2
+    # Two dimensions don't move a random model, so the edit is checked on twenty.
+    rows = torch.randn(20, 32, generator=torch.Generator().manual_seed(0))
+    wide = replace(fitted, actions=dict(enumerate([*rows.numpy(), -rows.sum(0).numpy()])))
+    outcome = reasoning.transplant_low_rank(bench.trials, {LAYER: wide})
     assert_same(outcome.at(subspace="actions", basis="fitted", layer=LAYER), bench.transplanted(rows.pinverse() @ rows))
 
 
 def test_steering(bench):
     norm = np.mean([bench.window(x.decision).norm(dim=-1).mean() for x in bench.traces])
-    vectors = dict(zip(OPTIONS, torch.nn.functional.normalize(action_means(bench)) * norm, strict=True))
+    vectors = dict(zip(bench.options, torch.nn.functional.normalize(action_means(bench)) * norm, strict=True))
     expected = [bench.prefers(a, lambda x, b=b: x.add_(vectors[b.answer])) for a, b in bench.pairs]
     outcome = reasoning.steer_window(bench.trials, bench.directions, [1.0])
     assert_same(outcome.at(direction="action", layer=LAYER, strength=1.0), expected)

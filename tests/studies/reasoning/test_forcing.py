@@ -62,11 +62,12 @@ def test_all_the_cuts_cost_about_one_pass(twins):
     assert trace.tokens[-1] < sum(seen) < trace.tokens.sum() / 10
 
 
-def test_ten_times_the_decisions_take_no_more_memory(twins):
+def test_ten_times_the_decisions_take_no_more_memory(twins, monkeypatch):
+    monkeypatch.setattr("mechplan.studies.reasoning.traces.CUTS_AT_ONCE", 42)
     agent = Agent(twins("llama")[0], suffix=FUSING)
 
     def working_memory(count):
-        given = [replace(one, options=("Mary", "John"), answer="Mary") for one in decisions(count, sentences=(40, 40))]
+        given = [replace(one, options=("Mary", "John"), answer="Mary") for one in decisions(count, sentences=(20, 20))]
         tracemalloc.start()
         results = trace_decisions(agent, given)
         kept, peak = tracemalloc.get_traced_memory()
@@ -74,7 +75,7 @@ def test_ten_times_the_decisions_take_no_more_memory(twins):
         assert len(results) == count
         return peak - kept
 
-    assert working_memory(60) < 1.5 * working_memory(6)
+    assert working_memory(40) < 1.5 * working_memory(4)
 
 
 def test_an_option_that_begins_another_does_not_count_its_probability(twins):

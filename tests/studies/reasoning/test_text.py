@@ -20,7 +20,7 @@ MOVES = ("LEFT", "RIGHT", "UP", "DOWN")
         ["Take a side, e.g. the left, as Dr. Li says.", " Then stop here."],
         ["The plan is this:\n1. Take the key.", "\n2. Open the door."],
         ["No full stop here", "\n\nA new paragraph"],
-        ["Hmm. Wait. That is wrong.", " We are in row 4.", " No."],
+        ["Hm. Wait. That is wrong.", " We are in row 4.", " No."],
         ['We might say {"action": "UP"} here.', ' He said "go up."', " Then we did."],
     ],
 )
