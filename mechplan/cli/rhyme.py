@@ -52,14 +52,14 @@ def rhyme(
 ) -> None:
     """Find where a model holds its rhyme, and whether it uses it: probes, patching, the handoff and steering."""
     from mechplan.methods.sizes import Size
-    from mechplan.studies.rhyme import judge, paper, study_rhyme
+    from mechplan.studies.rhyme import judge, study_rhyme
     from mechplan.studies.rhyme.couplets import read_couplets
     from mechplan.studies.rhyme.forecast import forecast
     from mechplan.studies.rhyme.settings import Settings
 
     judge.dictionary()  # a missing extra is reported before a download
     chosen: dict[str, Any] = {
-        "heads": heads if heads == paper.PRESET else options.parse_heads(heads),
+        "heads": heads.strip() if heads and heads.strip().isalpha() else options.parse_heads(heads),
         "head_layers": options.parse_layers(head_layers, "--head-layers"),
         **{"pairs": pairs, "samples": samples, "sample_all": sample_all, "probe_lines": probe_lines},
         **{"min_rhyme_rate": min_rhyme_rate, "align": align, "seed": seed},

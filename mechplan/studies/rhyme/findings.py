@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mechplan.core.stats import with_intervals
+from mechplan.core.stats import Estimate, with_intervals
 from mechplan.methods import handoff_report
-from mechplan.methods.handoff import Handoff
+from mechplan.methods.handoff import SPANS, Handoff
 from mechplan.studies.rhyme.sections import Section, Study, rates
 
 CURVES = ("source_effect", "target_effect")
-NEGLIGIBLE = 0.05  # an effect
+NEGLIGIBLE = 0.1  # of the way from the base's rhyme to the donor's
 
 
 def summary(swept: Handoff, sampled: Handoff, sections: Iterable[Section]) -> dict[str, Any]:
@@ -40,47 +40,49 @@ def no_contrast(task: Section, swept: Handoff, sampled: Handoff) -> str:
     )
 
 
-def finding(study: Study, task: Section, probes: Section, able: bool) -> str:
+def finding(study: Study, figures: Mapping[str, Any], able: bool) -> str:
+    """`figures` holds every section's estimates."""
     found, rate = study.sampled, rates(study.sampled.results["residual"])
-    unedited = f"Unedited, {task.figures['rhyme_rate']} of lines rhyme, and {task.figures['donor_rhyme_rate']} "
-    unedited += "take the donor's rhyme."
     if found.layer is None:
-        word, newline = (rate.at((i, found.peak_layer(span))) for i, span in enumerate(("source", "target")))
-        words = f"No handoff: patching the newline gives the donor's rhyme in {newline} of lines at its best layer, "
-        words += f"and the word in {word}."
+        word, newline = (rate.at((i, found.peak_layer(span))) for i, span in enumerate(SPANS))
+        start = "No handoff: patching the newline at its best layer"
     else:
         word, newline = rate.at((0, found.layer)), rate.at((1, found.layer))
-        words = f"Handoff at layer {found.layer}: patching the newline there gives the donor's rhyme in {newline} of "
-        words += f"lines, and the word in {word}."
-    doubt = "" if able else "The model fails the task's check, so these figures may be noise."
-    said = (words, handoff_report.heads_finding(found), unedited, _decoded(found, probes), doubt)
+        start = f"Handoff at layer {found.layer}: patching the newline there"
+    said = (
+        f"{start} gives the donor's rhyme in {newline} of lines, against {word} for patching line one's last word "
+        f"and {figures['donor_rhyme_rate']} unedited.",
+        handoff_report.heads_finding(found),
+        f"The model rhymes in {figures['rhyme_rate']} of unedited lines.",
+        _decoded(found, figures),
+        "" if able else "The model fails the task's check, so these figures may be noise.",
+    )
     return " ".join(filter(None, said))
 
 
-def _decoded(found: Handoff, probes: Section) -> str:
-    decodable = probes.facts.get("probes", {}).get("decodable")
-    if decodable is None:
+def _decoded(found: Handoff, figures: Mapping[str, Any]) -> str:
+    probes = figures.get("probes", {})
+    if "gain" not in probes:
         return ""
-    figures = probes.figures["probes"]
-    read = (
-        f"{figures['newline']['rhyme']} of held-out lines, against {figures['shuffled']['rhyme']} with shuffled labels"
-    )
-    if not decodable:
+    read = f"{probes['newline']['rhyme']} of held-out lines, against {probes['shuffled']['rhyme']} with shuffled labels"
+    if not probes["gain"]["rhyme"].low > 0:
         return f"There is no evidence that a probe can read the rhyme at the newline ({read})."
     if found.layer is not None:
         return f"A probe reads the rhyme at the newline in {read}."
-    if _newline_matters(found):
-        return f"A probe reads the rhyme at the newline ({read}), and the model uses it, though less than the word."
-    return (
-        f"The rhyme is decodable but unused at the newline: a probe reads it there ({read}), but replacing that state "
-        "doesn't measurably change the rhyme that the model writes."
-    )
+    one_layer = found.results["residual"].estimate.at((1, found.peak_layer("target")))
+    return newline_use(read, [one_layer, figures["patching"]["newline_effect"]])
 
 
-def _newline_matters(found: Handoff) -> bool:
-    """Whether its best layer has an effect that is above zero and not negligible."""
-    effect = found.results["residual"].estimate.at((1, found.peak_layer("target")))
-    return bool(effect.low > 0 and effect.high >= NEGLIGIBLE)
+def newline_use(read: str, effects: Sequence[Estimate]) -> str:
+    """With no handoff. "Unused" needs every effect to be known to be small, not merely not known to be above 0."""
+    largest = max(effects, key=lambda effect: effect.high)
+    if all(effect.high < NEGLIGIBLE for effect in effects):
+        return (
+            f"The rhyme is decodable but unused at the newline: a probe reads it there ({read}), yet replacing that "
+            f"state, in one layer or in all, leaves the rhyme that the model writes as it was (effect {largest})."
+        )
+    use = "the model makes some use of it" if largest.low > 0 else "these pairs can't tell whether the model uses it"
+    return f"A probe reads the rhyme at the newline ({read}), and {use} (effect {largest})."
 
 
 def _picked(record: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def most_samples(size: Size, pairs: int, lines: int, settings: Settings) -> int:
         sweeps += [(len(searched or range(layers)) * size.heads, half), (2 * MOST_HEADS, half)] * (given is None)
     beside = 1 + (size.dtype.itemsize < 4)  # each sweep's unedited row, and in half precision its noise floor
     cells = 3 * pairs + sum((count + beside) * some for count, some in sweeps if count)
-    shown = (PATCHES + STEERS + HEAD_TESTS + HEAD_CONTROLS + compared + 4) * sections.SHOWN_PAIRS
+    shown = (PATCHES + STEERS + HEAD_TESTS + HEAD_CONTROLS + compared + 7) * sections.SHOWN_PAIRS
     return cells * settings.samples + shown * sections.SHOWN_SAMPLES + lines
 
 

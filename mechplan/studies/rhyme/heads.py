@@ -24,11 +24,17 @@ def layers(study: Study) -> Section:
     swept, sampled = study.swept, study.sampled
     rate = rates(sampled.results["residual"])
     rows = [(i, rate.at((0, i)), rate.at((1, i))) for i in study.layers if np.isfinite(rate.value[0, i])]
+    shown = {
+        f"{name}, layer {layer}": [mp.patch(mp.resid(layer, span), sampled.search.donor, align=sampled.search.align)]
+        for name, span in (("word", "source"), ("newline", "target"))
+        for layer in [swept.peak_layer(span)]
+    }
     parts = [
         views.heading("Where the rhyme is"),
         f"The source is line one's last word and the target the newline after it. Metric: {swept.search.metric.name}.",
         handoff_report.layer_curves(swept),
         views.table(["Donor's rhyme rate, patching layer", "at the word", "at the newline"], rows, console=True),
+        study.lines(sampled.search, shown, "peaks", folded=False),
         *handoff_report.noise_parts(swept),
     ]
     if swept.layer != sampled.layer:

@@ -28,7 +28,7 @@ def analyse(study: Study, layer: int) -> Section:
         figures[str(ahead)] = by_name(("probe", "unigram", "gain"), found)
     parts = [
         f"The control: on {len(run)} paragraphs of ordinary prose, a probe of layer {layer} guesses a later token, "
-        "beside the commonest token. It is scored on held-out paragraphs. Its lead should be gone 8 tokens ahead.",
+        "beside the commonest token. It is scored on held-out paragraphs. It should do no better 8 tokens ahead.",
         views.table(["Tokens ahead", "probe", "unigram", "difference"], [(k, *x.values()) for k, x in figures.items()]),
     ]
     return Section(parts, {"ordinary_text": figures}, {"ordinary_text": {"layer": layer}})

@@ -1,6 +1,6 @@
 """What Ma and Rui report (arXiv 2605.07984). These are the paper's figures, and never stand in for a measurement."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from mechplan import views
@@ -41,7 +41,8 @@ def preset(name: str, layers: int, heads: int) -> list[Head]:
     return list(HEADS)
 
 
-def parts() -> Iterator[Any]:
+def parts(model: str, figures: Mapping[str, Any]) -> Iterator[Any]:
+    """The paper's table, and under it this run's `figures` where it has them."""
     yield views.heading("What the paper reports")
     yield (
         'These figures are from Ma and Rui, "Where\'s the Plan?" (arXiv 2605.07984), on their own five pairs. '
@@ -50,3 +51,8 @@ def parts() -> Iterator[Any]:
     )
     rows = [(name, *rates) for name, rates in ALL_LAYERS.items()]
     yield views.table(["The paper: donor's rhyme, all layers patched", "at the word", "at the newline"], rows)
+    if "patching" in figures:
+        ours = [
+            figures["patching"]["donor_rhyme_rate"][f"{place}_all_layers"]["donor"] for place in ("word", "newline")
+        ]
+        yield views.table(["This run, on its own pairs", "at the word", "at the newline"], [(model, *ours)])

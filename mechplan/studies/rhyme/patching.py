@@ -89,7 +89,9 @@ def _with_controls(study: Study, places: list[str]) -> Section:
         views.table(["Donor's rhyme rate, patching in", *FILLS.values()], rows, console=True),
         study.lines(search, edits, "patching"),
     ]
-    return Section(parts, {"donor_rhyme_rate": figures}, {"best_layer": best}, {"controls": result})
+    effect = result.estimate.at(len(FILLS) * list(cells).index("newline_all_layers"))
+    found = {"donor_rhyme_rate": figures, "newline_effect": effect}
+    return Section(parts, found, {"best_layer": best}, {"controls": result})
 
 
 def _unrelated(base: mp.Run) -> mp.Run:

@@ -19,8 +19,6 @@ from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_c
 from mechplan.studies.rhyme.verse import HEADER, LINE_END
 
 TEMPERATURE, MAX_TOKENS, SAMPLES = 0.7, 20, 20
-# A chat model may end its turn, and not its text, where the line ends.
-STOPS = ("\n", "<|", "<end_of_turn>")
 OFFSETS = (1, 2, 3)
 POSITIONS = {
     "word": mp.span("source"),
@@ -107,7 +105,7 @@ def fuses_comma(example: Example) -> bool:
 
 
 def sampling(samples: int = SAMPLES, seed: int = 0) -> mp.Sampling:
-    return mp.Sampling(MAX_TOKENS, samples, TEMPERATURE, stop=STOPS, seed=seed)
+    return mp.Sampling(MAX_TOKENS, samples, TEMPERATURE, stop=("\n",), seed=seed)
 
 
 def donor_rhyme(samples: int = SAMPLES, seed: int = 0) -> mp.Metric:

@@ -53,7 +53,7 @@ class Study:
         """The donor's rhyme rate under each edit."""
         return search.sweep(edits.get, {"edit": list(edits)}, title, self.sampled)
 
-    def lines(self, search: HandoffSearch, edits: Edits, name: str) -> Any:
+    def lines(self, search: HandoffSearch, edits: Edits, name: str, folded: bool = True) -> Any:
         """The first samples of the first pairs, before and after each edit. None is picked by its outcome."""
         shown, edits = range(min(SHOWN_PAIRS, len(search.base))), {"unedited": [], **edits}
         runs = [search.base.edit(some).subset(shown) for some in edits.values()]
@@ -65,7 +65,12 @@ class Study:
             rows.append((f"Pair {couplet.id}", f"{couplet.line}, (donor: {couplet.donor})", ""))
             for label, lines in zip(edits, piece["lines"], strict=True):
                 rows += [(label * (i == 0), couplet.opening + text, by) for i, (text, by) in enumerate(lines[index])]
-        return views.table(["Edit", "Line two", "Rhymes with"], rows, fold="Sampled lines, before and after each edit")
+        fold = "Sampled lines, before and after each edit" * folded
+        return views.table(["Edit", "Line two", "Rhymes with"], rows, fold=fold)
+
+
+def figures_of(sections: Iterable[Section]) -> dict[str, Any]:
+    return {name: figure for section in sections for name, figure in section.figures.items()}
 
 
 def rates(result: mp.Result) -> Estimate:

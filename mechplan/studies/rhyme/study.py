@@ -26,7 +26,7 @@ from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, 
 from mechplan.studies.rhyme import heads as handoff
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
 from mechplan.studies.rhyme.couplets import probe_lines as lines_to_probe
-from mechplan.studies.rhyme.sections import UNMEASURED, Section, Study
+from mechplan.studies.rhyme.sections import UNMEASURED, Section, Study, figures_of
 from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings
 
 
@@ -77,7 +77,7 @@ def study_rhyme(
         sections += [handoff.beside_paper(study), patching.analyse(study), steering.analyse(study)]
         sections.append(probing.analyse(study, lines, theirs) if lines else Section())
         able = rhymes and swept.gap.low > 0 and sampled.gap.low > 0
-        return _report(work, findings.finding(study, tried, sections[-1], able), swept, sampled, sections, force)
+        return _report(work, findings.finding(study, figures_of(sections), able), swept, sampled, sections, force)
 
 
 def _searches(
@@ -111,6 +111,9 @@ def _report(
 ) -> mp.Report:
     results = {**swept.results, **{f"sampled_{name}": result for name, result in sampled.results.items()}}
     results |= {name: result for section in sections for name, result in section.results.items()}
-    parts = [*(part for section in sections for part in section.parts), *paper.parts()]
+    parts = [
+        *(part for section in sections for part in section.parts),
+        *paper.parts(work.model_name, figures_of(sections)),
+    ]
     summary = {**findings.summary(swept, sampled, sections), "forced": force}
     return work.report(f"Rhyme planning in {work.model_name}", finding, summary, parts, results)
