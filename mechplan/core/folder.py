@@ -20,7 +20,7 @@ from mechplan.core.fingerprint import fingerprint
 from mechplan.core.lock import Lock
 
 FORMAT_VERSION = 1
-OUTPUTS = ("pieces", "summary.json", "report.json", "report.html", "result.safetensors")
+OUTPUTS = ("pieces", "summary.json", "report.json", "report.html", "result.safetensors", "circuit.json")
 
 Piece: TypeAlias = dict[str, Any]  # arrays, and values that JSON can hold
 Out: TypeAlias = "str | PathLike[str] | Folder | None"

@@ -17,6 +17,7 @@ from mechplan.engine.jobs import Job
 
 T = TypeVar("T")
 GB = 2**30
+CPU_BLOCK = 2**24  # one layer's keys; the allocator maps anything larger afresh each time, which is slow
 
 
 @dataclass
@@ -61,7 +62,7 @@ class Budget:
                 head, width = batch[0], batch[0].stop - batch[0].start
                 padding, prefix = padding + width - (job.stop - job.start), max(prefix, job.start)
                 alike = job.keep == head.keep and (not exact or (job.start, job.stop) == (head.start, head.stop))
-                room = min(self.tokens // width, self.rows(self.row_bytes(width, prefix + width, job.keep)))
+                room = self._room(width, prefix + width, job.keep)
                 if not alike or padding > self.slack or len(batch) >= room:
                     yield batch
                     batch = []
@@ -70,6 +71,11 @@ class Budget:
             batch.append(job)
         if batch:
             yield batch
+
+    def _room(self, new: int, total: int, keep: bool) -> int:
+        rows = min(self.tokens // new, self.rows(self.row_bytes(new, total, keep)))
+        keys = 4 * total * self.adapter.heads * self.adapter.cfg.d_head
+        return min(rows, CPU_BLOCK // keys) if self.adapter.device.type == "cpu" else rows
 
     def halving(self, run: Callable[[Sequence[T]], None], batch: Sequence[T]) -> None:
         """Run a batch. On running out of memory, halve it and go on."""

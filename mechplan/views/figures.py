@@ -70,7 +70,9 @@ def curves(
         style = {"color": colour, "dash": "dash" if name in controls else "solid"}
         plot.add_scatter(x=xs, y=value, name=label(name), mode="lines+markers", line=style, legendgroup=str(number))
     if mark is not None:
-        plot.add_vline(mark[0], line_dash="dot", annotation_text=label(mark[1]), annotation_position="top")
+        place = np.log10(mark[0]) if log_x else mark[0]  # as plotly wants it for text, and not for lines
+        plot.add_vline(mark[0], line_dash="dot")
+        plot.add_annotation(x=place, y=1, yref="paper", yanchor="bottom", text=label(mark[1]), showarrow=False)
     if log_x:
         plot.update_xaxes(type="log")
     else:
