@@ -25,7 +25,7 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class EdgeGraph:
-    """Senders are "input", heads ("9.6") and MLPs ("mlp 3"). Receivers are "9.6 q", "9.6 k", "9.6 v", MLPs and "logits".
+    """Senders are "input", heads ("9.6") and MLPs ("mlp 3"). Receivers are "9.6 q" (or k, v), MLPs and "logits".
 
     Keys and values count `groups`. In a `parallel` block the MLP doesn't read its own layer's heads.
     """

@@ -24,8 +24,9 @@ _pools: dict[Any, Pool] = {}  # at most one
 
 def computed(session: Session, tasks: Tasks) -> Iterator[tuple[str, Piece]]:
     """Each task's piece, as soon as it is done. What can't be sent to a worker runs here."""
-    if _has_hooks(session):
+    if hooked := _has_hooks(session):
         warn("Running in this process, without Ray: the model has hooks attached, which workers would lack.")
+    if hooked or any(pool.running_here for pool in _pools.values()):
         yield from ((name, task()) for name, task in tasks.items())
         return
     try:
@@ -75,6 +76,7 @@ class Pool:
         self.calls: dict[Any, Call] = {}  # by Ray's reference to the answer
         self.deaths: Counter[str] = Counter()
         self._packed_model: Any = None
+        self.running_here = False  # while so, a task's own sweeps must not collect the answers meant for ours
         for _ in range(self.cluster.workers):
             self._hire()
 
@@ -84,15 +86,15 @@ class Pool:
                 self.ray.kill(worker)
 
     def computed(self, session: Session, tasks: Tasks) -> Iterator[tuple[str, Piece]]:
-        waiting, finished = deque(tasks), list[tuple[str, Piece]]()
+        waiting = deque(tasks)
         self.deaths.clear()
         while waiting or any(call.step == "run" for call in self.calls.values()):
-            if waiting and self.idle:
-                name = waiting.popleft()
-                finished = [] if self._send(name, tasks[name]) else [(name, tasks[name]())]
-            else:
-                finished = list(self._collect(session, waiting))
-            yield from finished
+            if not (waiting and self.idle):
+                yield from self._collect(session, waiting)
+            elif not self._send(name := waiting.popleft(), tasks[name]):
+                self.running_here = True
+                yield name, tasks[name]()
+                self.running_here = False
 
     def _hire(self) -> None:
         cluster = self.cluster
@@ -158,7 +160,7 @@ class Pool:
         if self.deaths[call.piece] >= MOST_DEATHS + self.cluster.workers - 1:
             raise InputError(
                 f"Ray's workers keep dying {'on one piece' if call.piece else 'as they start'} "
-                f"({brief(str(error).strip().splitlines()[-1], 300)}). Check that each node has mechplan installed, and "
+                f"({brief(str(error).strip().splitlines()[-1], 300)}). Check that each node has mechplan, and "
                 "memory for its workers' copies of the model. Finished pieces are kept in the run's folder."
             ) from error
         warn("A Ray worker died. Another takes its place, and no finished work is lost.")

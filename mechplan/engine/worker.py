@@ -6,12 +6,11 @@ Pickles pass between one run's own processes, through Ray. None is ever read fro
 from __future__ import annotations
 
 import io
-import os
 import pickle
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from mechplan.core.errors import InputError, MechplanWarning
 from mechplan.core.fingerprint import fingerprint
-from mechplan.core.folder import Piece
+from mechplan.core.folder import Folder, Piece
 from mechplan.core.runtime import Runtime
 from mechplan.engine.adapter import Adapter, adapt
 from mechplan.engine.load import ORGANISM, choose_device, load
@@ -61,11 +60,12 @@ class Outcome(NamedTuple):
 
 
 def digest(adapter: Adapter) -> str:
-    """Of the flags and of every bit of the weights: a sample would miss one edited neuron."""
+    """Of the flags, the tokenizer and every bit of the weights: a sample would miss one edited neuron."""
     weights = [weight.detach() for weight in adapter.model.parameters() if not weight.is_meta]
     sums = {int(x.view(_INTEGERS[x.itemsize]).sum(dtype=_INTEGERS[x.itemsize])) for x in weights}
     flags = [bool(getattr(adapter.cfg, flag, None)) for flag in _FLAGS]
-    return fingerprint([adapter.identity(), sorted(sums), flags, adapter.model.tokenizer])
+    template = getattr(adapter.model.tokenizer, "chat_template", None)
+    return fingerprint([adapter.identity(), sorted(sums), flags, adapter.encoder, template])
 
 
 def _logits(adapter: Adapter) -> list[float]:
@@ -85,6 +85,10 @@ def packed_task(task: Callable[[], Piece], model: Any) -> bytes:
                 if getattr(value, "adapter", value).model is not model:
                     raise pickle.PicklingError("it uses a second model")
                 return ("session", value.runtime) if isinstance(value, Session) else ("adapter", None)
+            if isinstance(value, Runtime):
+                return "runtime", astuple(value)
+            if isinstance(value, Folder):  # the driver's disk; it saves the whole piece when that comes back
+                return "folder", None
             if isinstance(value, Tensor) and value.device.type != "cpu":
                 return "tensor", value.detach().cpu()
             if value is model or (value is model.tokenizer and value is not None):
@@ -120,9 +124,6 @@ class Worker:
         self.device, self.spread = choose_device(None if gpus else "cpu"), gpus > 1
         self.model: Any = None
         self.sessions: dict[Runtime, Session] = {}
-
-    def pid(self) -> int:
-        return os.getpid()
 
     def find(self, recipe: Recipe) -> bool:
         """Whether the model's name gives the driver's very model here."""
@@ -170,9 +171,13 @@ class Worker:
 
     def _own(self, name: tuple[str, Any]) -> Any:
         kind, detail = name
-        if kind == "session":
-            runtime = replace(detail, workers=0, ray=None, progress=False)
-            return self.sessions.setdefault(runtime, Session(self.model, runtime))
-        if kind == "tensor":
-            return detail.to(self.device)
-        return adapt(self.model) if kind == "adapter" else self.model if kind == "model" else self.model.tokenizer
+        makers = {
+            "model": lambda: self.model,
+            "tokenizer": lambda: self.model.tokenizer,
+            "adapter": lambda: adapt(self.model),
+            "session": lambda: self.sessions.setdefault(detail, Session(self.model, detail)),
+            "runtime": lambda: replace(Runtime(*detail), workers=0, ray=None, progress=False),
+            "folder": Folder,
+            "tensor": lambda: detail.to(self.device),
+        }
+        return makers[kind]()

@@ -129,7 +129,7 @@ def _choose(found: Discovery) -> None:
     figures, (empty, full) = edges.estimates(half, graph, found.steps), found.ends(half)
     if not abs(gap := (empty - full).mean()) >= SMALLEST_GAP:
         raise InputError(
-            f"On the pairs that choose the circuit, the base scores {full.mean():.6g} and the donor {empty.mean():.6g}, "
+            f"On the half that chooses, the base scores {full.mean():.6g} and the donor {empty.mean():.6g}, "
             "so faithfulness is undefined. Check the answers and the metric."
         )
     found.scores = figures[2:].mean(1, dtype=float) / gap
@@ -149,7 +149,7 @@ def _choose(found: Discovery) -> None:
 def fewest(
     value: Callable[[Sequence[int]], Sequence[float] | np.ndarray], total: int, threshold: float
 ) -> tuple[int, float]:
-    """The first doubling whose value reaches the threshold, narrowed to within `RESOLUTION`. `total` has the value 1."""
+    """The first doubling whose value reaches the threshold, narrowed to `RESOLUTION`. `total` has the value 1."""
     low, high, best, doublings = 0, total, 1.0, _doublings(total)[:-1]
     while high - low > max(1, RESOLUTION * low):
         quarters = sorted({low + (high - low) * k // 4 for k in (1, 2, 3)} - {low})

@@ -99,8 +99,8 @@ def _circuit_parts(found: Discovery) -> Iterator[Any]:
         graph, found.circuit, found.scores, len(drawn), which if len(drawn) < len(found.circuit) else ""
     )
     yield (
-        f"Information flows upward. An edge's width is its {method} score: an estimate, from {len(found.choosing.base)} "
-        "pairs, of the effect of patching that edge alone. Dotted edges have a negative score."
+        f"Information flows upward. An edge's width is its {method} score: an estimate of the effect of patching "
+        f"that edge alone, from {len(found.choosing.base)} pairs. Dotted edges have a negative score."
     )
     rows = [(*graph.names(edge), format(scores.at(number), ".3f")) for number, edge in enumerate(drawn)]
     yield views.table(["sender", "receiver", f"{method} estimate"], rows, fold=which)
@@ -124,7 +124,7 @@ def _faithfulness_parts(found: Discovery) -> Iterator[Any]:
     yield views.table([f"{len(found.circuit):,} edges, held-out pairs", "faithfulness"], rows, console=True)
     yield (
         f"Every edge outside a circuit carries the donor's value. On the other {len(found.choosing.base)} pairs, the "
-        f"{found.taken:,} strongest edges were the first to reach {found.threshold:g} ({found.chosen_faithfulness:.2f}); "
+        f"{found.taken:,} strongest edges first reached {found.threshold:g} ({found.chosen_faithfulness:.2f}); "
         "the circuit is those of them that lie on a path from the input to the logits. Random edges seldom form such "
         "a path, so the second control keeps the circuit's wiring and shuffles the heads within each layer."
     )

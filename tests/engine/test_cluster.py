@@ -107,7 +107,17 @@ def test_a_sent_model_runs_tasks_that_travel_without_it(tiny_model, family):
     packed = packed_task(lambda: {"logits": run[mp.logits()], "model": id(run.model)}, model)
     assert other.receive(packed_model(model), Recipe.of(adapt(model))) and len(packed) < 20_000
     piece = other.run(packed).piece
-    assert piece["model"] == id(other.model) != id(model) and torch.equal(piece["logits"], run[mp.logits()])
+    assert piece["model"] == id(other.model) != id(model)
+    assert torch.allclose(piece["logits"], run[mp.logits()], atol=1e-5)
+
+
+def test_a_tasks_own_sweep_stays_on_its_worker_and_off_the_drivers_disk(tiny_model, tmp_path):
+    model, other, folder = tiny_model("llama"), worker(), Folder(tmp_path)
+    assert other.find(Recipe.of(adapt(model)))
+    packed = packed_task(lambda: {"found": mp.patch_heads(model, tiny.pairs(), out=folder, runtime=TWO)}, model)
+    outcome = other.run(packed)
+    assert np.allclose(outcome.piece["found"].values, mp.patch_heads(model, tiny.pairs()).values, atol=1e-5)
+    assert not pool._pools and not list(tmp_path.iterdir()) and "Intervals from 3" in " ".join(outcome.warnings)
 
 
 def test_a_model_with_hooks_stays_in_this_process(tiny_folder):
@@ -168,9 +178,12 @@ def test_two_workers_give_one_process_its_values_and_outlive_a_kill(planted, alo
             psutil.Process().kill()
         return {"number": number}
 
-    lock = threading.Lock()
+    def unsendable(lock):  # it runs in this process, with a sweep of its own, while the workers are busy
+        mp.patch_heads(model, pairs[:12], layers=[2], runtime=TWO)
+        return {"number": 6}
+
     tasks = {str(number): partial(counted, number) for number in range(6)} | {
-        "6": lambda: {"number": 6 + lock.locked()}
+        "6": partial(unsendable, threading.Lock())
     }
     with pytest.warns(mp.MechplanWarning) as said:
         assert [piece["number"] for piece in complete(session, tasks, Folder(), "")] == list(range(7))

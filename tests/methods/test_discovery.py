@@ -102,7 +102,7 @@ def test_a_model_that_cannot_do_the_task_gets_that_verdict(planted, tmp_path, ca
 def test_bad_input_is_refused_before_any_work(planted, tiny_model, tmp_path, capsys):
     assert discover("--model", planted, "--threshold", "95", "--out", tmp_path) == 2
     assert "--threshold: found 95" in capsys.readouterr().err
-    mirrored = mp.Pairs(["Tom to", "Dan to"], ["Dan to", "Tom to"], [" Dan", " Tom"], [" Tom", " Dan"])
+    mirrored = mp.Pairs([" Tom to", " Dan to"], [" Dan to", " Tom to"], [" Dan", " Tom"], [" Tom", " Dan"])
     with pytest.raises(mp.InputError, match="one distinct pair"):
         mp.discover_circuit(tiny_model("llama"), mirrored)
     with pytest.raises(mp.InputError, match="ordinary attention"):

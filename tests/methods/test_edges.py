@@ -121,6 +121,7 @@ def test_batches_and_cached_prefixes_change_no_value(tiny_model, kind):
         np.testing.assert_allclose(other.values, fast.values, atol=2e-4)
 
 
+@pytest.mark.filterwarnings("ignore:Using the plain executor")
 def test_gradients_leave_the_model_as_it_was_and_work_in_any_mode(tiny_folder):
     model = mp.load(tiny_folder("gemma3"), device="cpu")
     expected = mp.score_edges(model, tiny.pairs(), steps=1).values
@@ -129,6 +130,10 @@ def test_gradients_leave_the_model_as_it_was_and_work_in_any_mode(tiny_folder):
     with torch.no_grad():
         found = mp.score_edges(model.requires_grad_(False).train(), tiny.pairs(), steps=1).values
     assert found.equals(expected) and model.training
+    model.set_use_split_qkv_input(True)
+    model.set_use_attn_result(True)
+    with torch.inference_mode():
+        np.testing.assert_allclose(mp.score_edges(model, tiny.pairs(), steps=1).values, expected, atol=1e-4)
 
 
 def test_bfloat16_ranks_edges_as_float32_does(tiny_model, tiny_folder):
