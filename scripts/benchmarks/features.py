@@ -44,7 +44,7 @@ def run(quick: bool) -> Iterator[Line]:
     features = Features(
         mp.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32"), False, mp.Runtime(progress=False)
     )
-    count, turns = (1, 6) if quick else (3, 20)
+    count, turns = (1, 6) if quick else (2, 24)
     for way in (one_pass, pass_for_each):
         way(features, generate_runs(1, 2, seed=1))
     runs = generate_runs(count, turns)

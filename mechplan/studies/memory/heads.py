@@ -106,4 +106,6 @@ def _tuned(probe: Probe, features: Matrix, labels: Column) -> Head:
     scores = Head(probe).scores(features)
     precision, recall, thresholds = precision_recall_curve(labels, scores)
     f1 = precision * recall / np.maximum(precision + recall, 1e-12)
-    return Head(probe, float(thresholds[f1[:-1].argmax()]), float(roc_auc_score(labels, scores)))
+    cut = int(f1[:-1].argmax())
+    threshold = thresholds[max(0, cut - 1) : cut + 1].mean()  # midway to the next score down
+    return Head(probe, float(threshold), float(roc_auc_score(labels, scores)))

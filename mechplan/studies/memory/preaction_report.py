@@ -32,7 +32,8 @@ WORDS = {
 }
 METHOD = (
     "Figures are means over five 70/15/15 splits grouped by task, on test tasks, with 95% intervals from resampling "
-    "tasks. Layers, poolings, penalties and thresholds are chosen on validation tasks. Scores are class-weighted, so "
+    "tasks; the fitted probes and shuffles are held fixed. "
+    "Layers, poolings, penalties and thresholds are chosen on validation tasks. Scores are class-weighted, so "
     "they are not calibrated probabilities. A probe does not show that the model uses what it reads."
 )
 

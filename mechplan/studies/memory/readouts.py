@@ -83,7 +83,7 @@ def _bag_of_words(bags: Sequence[Any], labels: Column, part: Split) -> tuple[Hea
 
 
 def _shuffles(labels: Column, part: Split, seed: int) -> Iterator[Column]:
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng([seed, *part.test])  # splits of one size must not share their shuffles
     for _ in range(SHUFFLES):
         shuffled = labels.copy()
         for rows in (part.train, part.validation):

@@ -34,7 +34,7 @@ from mechplan.studies.memory.similarity import Similarity
 from mechplan.studies.memory.trajectories import DecisionPoint, Given, Trajectory, check_tasks, read_trajectories
 from mechplan.studies.memory.votes import FEWEST_TASKS, Votes, held_out_votes
 
-GENERATED = {"count": 10, "turns": 48}
+GENERATED = {"count": 6, "turns": 72}
 
 
 @dataclass(frozen=True)

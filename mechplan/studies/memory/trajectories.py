@@ -132,8 +132,13 @@ def _run(record: Any, where: str, task: str | None) -> Trajectory:
         raise InputError(f"{where} has no assistant message, so no decision point. Take it out.")
     labels = dict(_labels(record.get("labels"), actions, where))
     sent = [{key: entry for key, entry in message.items() if key != "labels"} for message in messages]
-    named = next((str(record[key]) for key in TASK_KEYS if record.get(key) not in (None, "")), task)
+    named = next((_task(record[key]) for key in TASK_KEYS if record.get(key) not in (None, "")), task)
     return Trajectory(named or _opening(sent), sent, labels, where)
+
+
+def _task(name: Any) -> str:
+    """12, 12.0 and "12 " are one task. Taken as three, they could fall on two sides of a split."""
+    return str(int(name) if isinstance(name, float) and name.is_integer() else name).strip()
 
 
 def _opening(messages: Sequence[Message]) -> str:

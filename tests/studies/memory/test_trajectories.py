@@ -74,7 +74,7 @@ def test_swe_agent_files_in_a_folder(tmp_path):
 
 
 def test_a_limit_spreads_over_tasks():
-    records = [{"task_id": task, "messages": MESSAGES} for task in (0, 0, 0, 1, 1, 2)]
+    records = [{"task_id": task, "messages": MESSAGES} for task in (0, 0.0, "0 ", 1, 1, 2)]
     assert [run.task for run in read_trajectories(records, 4)] == ["0", "0", "1", "2"]
 
 
