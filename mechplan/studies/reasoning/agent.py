@@ -45,16 +45,25 @@ class Forced(NamedTuple):
 
 
 class Agent:
-    """A model and its format for reasoning: a `preset` ("harmony", "think", "chat"), or your own `suffix`."""
+    """A model and its format for reasoning: a `preset` ("harmony", "think", "chat"), or your own `suffix`.
+
+    A preset's suffix opens a JSON object with `key`, which should be the one that the prompts ask for.
+    """
 
     def __init__(
-        self, model: Any, *, preset: str = "auto", suffix: str | None = None, runtime: mp.Runtime | None = None
+        self,
+        model: Any,
+        *,
+        preset: str = "auto",
+        suffix: str | None = None,
+        key: str = "action",
+        runtime: mp.Runtime | None = None,
     ):
         self._start = mp.Run(model, [[0]], runtime=runtime)
         self.model, self.encoder = model, self._start.examples[0].encoder
         if self.encoder.tokenizer is None:
             raise InputError("This model has no tokenizer, and reasoning is text. Load the model with one.")
-        self.format = choose_format(self.encoder.tokenizer, preset, suffix)
+        self.format = choose_format(self.encoder.tokenizer, preset, suffix, key)
         self._markers = tuple(self.encoder.tokenizer.get_added_vocab())
         self._last: tuple[Any, str] = (None, "")
         self._options: dict[tuple[str, ...], list[Tokens]] = {}

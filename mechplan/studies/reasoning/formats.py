@@ -13,18 +13,18 @@ FINAL_JSON = re.compile(r'(```(json)?\s*)?\{[^{}]*"(action|answer)"\s*:[^{}]*\}\
 
 @dataclass(frozen=True)
 class Format:
-    """The text before the reasoning, the text that ends it, and the text that the answer follows."""
+    """The text before the reasoning, the text that ends it, and the answer's key in the JSON that follows."""
 
     name: str
     opening: str
     closing: str
-    lead: str = '{\n  "action": "'
+    key: str = "action"
     custom: str | None = None
 
     @property
     def suffix(self) -> str:
         """What is appended to a cut, so that the next tokens are an option."""
-        return self.custom or self.closing + self.lead
+        return self.custom or f'{self.closing}{{\n  "{self.key}": "'
 
     def asking(self, question: str) -> str:
         """What is appended to a cut, so that the next tokens answer a question."""
@@ -51,7 +51,7 @@ PRESETS = {
 }
 
 
-def choose_format(tokenizer: Any, preset: str = "auto", suffix: str | None = None) -> Format:
+def choose_format(tokenizer: Any, preset: str = "auto", suffix: str | None = None, key: str = "action") -> Format:
     """A preset by name, or the one that the chat template suggests. `suffix` replaces its forcing text."""
     template = str(getattr(tokenizer, "chat_template", None) or "")
     if preset == "auto":
@@ -60,7 +60,7 @@ def choose_format(tokenizer: Any, preset: str = "auto", suffix: str | None = Non
         raise InputError(f'The preset is "auto" or one of {", ".join(PRESETS)}: found {brief(preset)}.')
     if suffix is not None and not suffix.strip():
         raise InputError("The suffix is empty. Give the text that ends the reasoning and opens the answer.")
-    return replace(PRESETS[preset], custom=suffix)
+    return replace(PRESETS[preset], key=key, custom=suffix)
 
 
 def without_final_json(reasoning: str) -> str:

@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,7 +37,7 @@ from mechplan.studies.reasoning.traces import WINDOW, Trace, trace_decisions
 from mechplan.studies.reasoning.trials import pair_up
 
 MOST_LAYERS = 8
-REQUEST = '\n\nThink step by step, then give your answer as JSON: {{"action": "<one of {}>"}}'
+REQUEST = '\n\nThink step by step, then give your answer as JSON: {{"{}": "<one of {}>"}}'
 
 
 def study_reasoning(
@@ -62,7 +63,10 @@ def study_reasoning(
     of up to `max_steps` on the DoorKey grid. Each edit is tried on up to `edited` decisions, in the last `window`
     tokens of reasoning, at `layers`: by default up to eight, evenly spread. Hidden states are read at their middle.
     """
-    agent, given = Agent(model, preset=preset, suffix=suffix, runtime=runtime), _listed(decisions)
+    given = _listed(decisions)
+    # Asked for an "action" that the prompt never mentioned, a model writes something other than an option.
+    key = "action" if given is None or any(_mentions(one, "action") for one in given) else "answer"
+    agent = Agent(model, preset=preset, suffix=suffix, key=key, runtime=runtime)
     used = _layers(layers, Shape.of(model).layers)
     if min(window, edited) < 1:
         raise InputError(f"window and edited are 1 or more: found {window} and {edited}.")
@@ -121,7 +125,9 @@ def _sampled(
     context, asked, unasked = Shape.of(agent.model).context, [], []
     for number, decision in enumerate(given):
         if decision.reasoning is None:
-            decision = replace(decision, prompt=_with_request(decision), step=number, where=decision.name)
+            decision = replace(
+                decision, prompt=_with_request(decision, agent.format.key), step=number, where=decision.name
+            )
             if (length := agent.token_starts(decision)[0]) + sampling.max_tokens <= context:
                 asked.append(decision)
             else:
@@ -130,12 +136,16 @@ def _sampled(
     return [*(one for one in given if one.reasoning is not None), *sample(agent, asked, sampling, work)], unasked
 
 
-def _with_request(decision: Decision) -> Any:
+def _with_request(decision: Decision, key: str) -> Any:
     """A prompt that doesn't ask for the JSON answer gets a line that does."""
-    prompt, request = decision.prompt, REQUEST.format(", ".join(decision.options))
-    if '"action"' in str(prompt) or '"answer"' in str(prompt):
+    prompt, request = decision.prompt, REQUEST.format(key, ", ".join(decision.options))
+    if _mentions(decision, key):
         return prompt
     return prompt + request if isinstance(prompt, str) else [*prompt[:-1], _longer(prompt[-1], request)]
+
+
+def _mentions(decision: Decision, key: str) -> bool:
+    return re.search(rf"""["'`]{key}\\?["'`]""", str(decision.prompt)) is not None
 
 
 def _longer(message: Any, more: str) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def test_a_cluster_of_commitments_is_found_and_one_of_early_sentences_is_not(pla
         return states, states, np.zeros(10)
 
     enriched = [x["commitment"] for x in cluster_sentences(traces(hidden)) if x["commitment"]["enriched"]]
-    assert sum(x["share"].value for x in enriched) == pytest.approx(planted)
+    assert sum(x["share"].value for x in enriched) == pytest.approx(float(planted))
 
 
 @pytest.mark.parametrize("extra", [0.2, 0])

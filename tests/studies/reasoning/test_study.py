@@ -44,6 +44,12 @@ def test_a_model_that_never_answers_gives_a_report_that_says_so(twins):
     assert report.finding.startswith("Nothing could be measured: 3 of 3")
 
 
+@pytest.mark.parametrize(("prompt", "key"), [("Who went?", "answer"), ('Reply with {"action": "<name>"}.', "action")])
+def test_the_suffix_opens_the_json_that_the_prompt_asks_for(twins, prompt, key):
+    report = study_reasoning(twins("llama")[0], [Decision(prompt, "", OPTIONS)])
+    assert report.settings["suffix"] == f'\n\n{{\n  "{key}": "'
+
+
 def test_a_run_resumes_to_the_same_summary_and_refuses_another(twins, tmp_path):
     model, given = twins("llama")[0], decisions(12)
     study_reasoning(model, given, **QUICK, out=tmp_path)
