@@ -37,7 +37,7 @@ def test_a_traces_file_on_a_real_model(tmp_path, capsys):
     model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert run(path, "--model", model, "--out", tmp_path / "out", "--layers", "15-15", "--edited", 2) == 0
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
-    assert (summary["studied"], list(summary["skipped"].values())) == (6, [1, 1, 1, 1])
+    assert (summary["studied"], list(summary["skipped"].values())) == (6, [1, 1, 1, 1, 0])
     assert summary["commitment"]["agreement"] > 0.8
     assert summary["redirected"]["window"] is not None
     for shown in (capsys.readouterr().out, (tmp_path / "out" / "report.html").read_text()):

@@ -15,6 +15,7 @@ from torch import Tensor
 import mechplan as mp
 from mechplan.core.chat import render_chat
 from mechplan.core.errors import InputError
+from mechplan.core.metrics import Sample
 from mechplan.core.prompts import Row
 from mechplan.core.tokens import Example, Tokens
 from mechplan.studies.reasoning.decisions import Decision, parse_answer
@@ -118,11 +119,11 @@ class Agent:
             found += forced(self.run(decisions[part], suffix if isinstance(suffix, str | None) else suffix[part]))
         return found
 
-    def respond(self, decisions: Sequence[Decision], sampling: mp.Sampling) -> list[str]:
+    def respond(self, decisions: Sequence[Decision], sampling: mp.Sampling) -> list[Sample]:
         """One response to each prompt. It depends on the seed, the trajectory and the step, not on the batch."""
         ids = [f"{decision.trajectory}/{decision.step}" for decision in decisions]
         run = self.run([decision.cut(0) for decision in decisions], "", ids)
-        return [str(samples[0]) for samples in run.generate(sampling)]
+        return [samples[0] for samples in run.generate(sampling)]
 
     def answered(self, decision: Decision, response: str) -> Decision:
         """A decision with the reasoning and the answer in a response. An answer is never guessed."""

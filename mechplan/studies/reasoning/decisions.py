@@ -28,6 +28,7 @@ class Decision:
     final: str = ""
     state: Any = None
     where: str = ""
+    finished: bool = True  # false where sampling ran into its limit of tokens
 
     @property
     def name(self) -> str:

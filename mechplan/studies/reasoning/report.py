@@ -21,7 +21,8 @@ from mechplan.studies.reasoning.traces import Trace
 
 DRAWN_TRACES = 40
 FEW_TRAJECTORIES = 10
-WORDS = dict(zip(REASONS, ("empty trace", "missing answer", "unparsable answer", "past the context"), strict=True))
+WORDS = {reason: reason.replace("_", " ") for reason in REASONS}
+WORDS |= {"past_context": "past the context", "cut_off": "cut off by the limit of tokens"}
 PLACE = "share of the reasoning's tokens"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,14 @@ def sample(
     """The decisions with the model's own reasoning and answers. With `work`, they are saved as they come."""
 
     def respond(first: int) -> dict[str, Any]:
-        return {"responses": agent.respond(asked[first : first + PIECE], sampling)}
+        samples = agent.respond(asked[first : first + PIECE], sampling)
+        return {"responses": [str(one) for one in samples], "finished": [one.finished for one in samples]}
 
     tasks = {f"{name}-{first}": partial(respond, first) for first in range(0, len(asked), PIECE)}
     pieces = work.pieces(tasks, f"Sampling ({name})") if work else [task() for task in tasks.values()]
-    responses = [response for piece in pieces for response in piece["responses"]]
-    return [agent.answered(*pair) for pair in zip(asked, responses, strict=True)]
+    responses, finished = ([entry for piece in pieces for entry in piece[name]] for name in ("responses", "finished"))
+    rows = zip(asked, responses, finished, strict=True)
+    return [replace(agent.answered(decision, response), finished=ended) for decision, response, ended in rows]
 
 
 def roll_out(

@@ -12,7 +12,7 @@ from mechplan.studies.reasoning.agent import Agent
 from mechplan.studies.reasoning.decisions import Decision, parse_answer
 from mechplan.studies.reasoning.sentences import DISOWNING, URGING
 
-REASONS = ("empty_trace", "missing_answer", "unparsable_answer", "past_context")
+REASONS = ("empty_trace", "missing_answer", "unparsable_answer", "past_context", "cut_off")
 FUSING = 2  # joined text may take a token or two more than its parts
 
 
@@ -64,6 +64,8 @@ def _tidy(agent: Agent, decision: Decision) -> Decision:
 
 
 def _fault(agent: Agent, decision: Decision, context: int) -> Skipped | None:
+    if decision.answer is None and not decision.finished:
+        return Skipped(decision, "cut_off", "no answer yet; raise --max-tokens")
     if not decision.text.strip():
         return Skipped(decision, "empty_trace")
     if (needed := tokens_needed(agent, decision)) > context:

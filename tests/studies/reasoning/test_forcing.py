@@ -9,6 +9,7 @@ import torch
 from tiny_traces import FUSING, decisions, encoded, separate_passes
 
 import mechplan as mp
+from mechplan.core.metrics import Sample
 from mechplan.studies.reasoning import Agent, Decision, DoorKey, roll_out, trace_decisions
 from mechplan.studies.reasoning.formats import PRESETS
 
@@ -130,7 +131,7 @@ def test_a_prompt_goes_through_the_template_once(twins):
 
 def test_rollouts_follow_valid_answers_and_record_invalid_ones(twins):
     agent, replies = copy.copy(Agent(twins("llama")[0])), ["RIGHT", "EAST", "RIGHT", "RIGHT", "RIGHT"]
-    agent.respond = lambda asked, _: [f'Let me think. {{"action": "{replies[one.step]}"}}' for one in asked]
+    agent.respond = lambda asked, _: [Sample(f'Let me think. {{"action": "{replies[one.step]}"}}') for one in asked]
     played = roll_out(agent, DoorKey("AKDG"), 1)
     assert [(one.state.position[1], one.answer) for one in played] == [
         (0, "RIGHT"),

@@ -24,7 +24,7 @@ def test_every_decision_that_is_left_out_is_counted_and_named(twins, tmp_path):
     bad = [replace(one, **fault, where=f"row {i}") for i, (one, fault) in enumerate(zip(others, faults, strict=True))]
     report = study_reasoning(twins("llama")[0], [good, *bad], **QUICK, out=tmp_path)
     reasons = ["empty_trace", "missing_answer", "unparsable_answer", "past_context"]
-    assert report.skipped == dict.fromkeys(reasons, 1)
+    assert report.skipped == dict.fromkeys(reasons, 1) | {"cut_off": 0}
     assert [(x["where"], x["reason"]) for x in report.skipped_decisions] == [
         (f"row {i}", x) for i, x in enumerate(reasons)
     ]
@@ -40,7 +40,7 @@ def test_a_model_that_never_answers_gives_a_report_that_says_so(twins):
     asked = [Decision(prompt, None, OPTIONS) for prompt in ("Who went?", "Who gave?", "The cat sat. " * 900)]
     report = study_reasoning(twins("llama")[0], asked, max_tokens=4)
     assert (report.decisions, report.studied, report.commitment_median) == (3, 0, None)
-    assert report.skipped["past_context"] == 1
+    assert (report.skipped["past_context"], report.skipped["cut_off"]) == (1, 2)
     assert report.finding.startswith("Nothing could be measured: 3 of 3")
 
 
