@@ -68,7 +68,8 @@ def in_batches(
     base: Run, donor: Run, metric: Metric, work: Callable[[Batch], Float[Tensor, "pair ..."]]
 ) -> Float[np.ndarray, "pair ..."]:
     """`work` on as many pairs at a time as fit in memory."""
-    session, found = base.session, {}
+    session = base.session
+    found: dict[int, np.ndarray] = {}
     session.refresh()
     wiring, reuse = Wiring(session), _reuses(base)
     lines = [_lines(pair, base.examples[pair], donor.examples[pair], metric, reuse) for pair in range(len(base))]

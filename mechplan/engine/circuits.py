@@ -39,6 +39,7 @@ def checked_graph(run: Run) -> EdgeGraph:
     run.session.refresh()
     adapter, graph = run.session.adapter, Wiring(run.session).graph()
     tokens = np.random.default_rng(0).integers(adapter.vocab, size=(2, 1, min(6, adapter.context)))
+    tokens[1, 0, 0] = tokens[0, 0, 0]  # a first token's huge activations would add only rounding error
 
     def error(batch: Batch) -> Float[Tensor, "pair"]:
         donor, (wanted,) = batch.record(sender_spots(batch.wiring), donor=True)
@@ -47,8 +48,9 @@ def checked_graph(run: Run) -> EdgeGraph:
         return left / (batch.run({})[0] - wanted).float().norm().clamp(min=1e-6)[None]
 
     (left,) = in_batches(run.on(tokens[0]), run.on(tokens[1]), Metric(torch.sum, logits(None)), error)
-    if left > TOLERANCE.get(adapter.dtype, 1e-3):
-        raise unsupported(f"with its edges patched, {left:.2g} of the difference between two prompts remains")
+    if left > 2 * TOLERANCE.get(adapter.dtype, 5e-4):  # rounding alone leaves 0.07 in a bfloat16 model of 30 layers
+        hint = ' (rounding may be the cause: try dtype="float32")' * (adapter.dtype in TOLERANCE)
+        raise unsupported(f"with its edges patched, {left:.2g} of the difference between two prompts remains{hint}")
     return graph
 
 

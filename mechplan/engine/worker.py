@@ -82,7 +82,7 @@ def packed_task(task: Callable[[], Piece], model: Any) -> bytes:
     class Packer(cloudpickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
             if isinstance(value, Session | Adapter):
-                if getattr(value, "adapter", value).model is not model:
+                if (value.adapter if isinstance(value, Session) else value).model is not model:
                     raise pickle.PicklingError("it uses a second model")
                 return ("session", value.runtime) if isinstance(value, Session) else ("adapter", None)
             if isinstance(value, Runtime):

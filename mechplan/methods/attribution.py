@@ -83,8 +83,9 @@ def estimated(paired: Paired, parts: str, steps: int) -> Result:
     check_pairs(paired.base, paired.donor, paired.metric)
     names = [name for name in part_names(paired.base) if not name.startswith(("mixer", "biases"))]
     figures = paired.figures("Gradients", batched(node_estimates, steps))
-    facts = {"title": "Attribution patching (estimates)", "note": estimate_note(steps), "steps": steps}
-    return paired.result(*_arranged(paired.base, figures[2:], names, parts), figures[:2], **facts)
+    values, axes = _arranged(paired.base, figures[2:], names, parts)
+    title = "Attribution patching (estimates)"
+    return paired.result(values, axes, figures[:2], title=title, note=estimate_note(steps), steps=steps)
 
 
 def _attention(paired: Paired, within: str, between: tuple[Position, Position]) -> Result:
@@ -109,10 +110,9 @@ def _direct(paired: Paired, parts: str, within: str | None) -> Result:
     figures = paired.figures("Attribution", *(partial(_contributions, run, columns) for run in runs))
     figures = figures.astype(float).reshape(len(runs), 1 + len(names), -1)
     note = "Norms' scales are held at their values in each run, and the parts sum to the score before any soft cap."
-    facts = {"title": "Direct logit attribution" + (f" in the {within}" if within else ""), "note": note}
-    if within is not None:
-        return paired.result(*_arranged(paired.base, figures[0, 1:], names, parts), **facts)
-    return paired.result(*_arranged(paired.base, figures[1, 1:] - figures[0, 1:], names, parts), figures[:, 0], **facts)
+    title = "Direct logit attribution" + (f" in the {within}" if within else "")
+    values, axes = _arranged(paired.base, figures[0, 1:] if within else figures[1, 1:] - figures[0, 1:], names, parts)
+    return paired.result(values, axes, None if within else figures[:, 0], title=title, note=note)
 
 
 def _contrasted_columns(paired: Paired) -> tuple[str, ...]:

@@ -194,7 +194,7 @@ def _test(found: Discovery) -> None:
         "shuffled": drawn[1].mean(0),
     }
     note = "Here the base is the empty circuit and the donor the full one, so the effect is faithfulness."
-    axes = {"circuit": ["strongest edges", "random edges"], "edges": sizes}
+    axes: dict[str, Sequence[Any]] = {"circuit": ["strongest edges", "random edges"], "edges": sizes}
     found.results["curve"] = half.result(on_curves, axes, ends, title="Faithfulness", note=note)
     bootstrap = Bootstrap(len(empty), half.seed)
     tested["advantage"] = tested["circuit"] - tested["random"]

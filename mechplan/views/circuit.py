@@ -75,7 +75,7 @@ def _places(graph: EdgeGraph, links: Sequence[Link]) -> dict[int, tuple[float, f
     starts, rows = [stage.senders.start for stage in graph.stages], defaultdict(list)
     for node in sorted({node for link in links for node in link[:2]}):
         rows[np.searchsorted(starts, node, side="right")].append(node)
-    places = {}
+    places: dict[int, tuple[float, float]] = {}
     for y, nodes in enumerate(rows.values()):
         shift = 0.5 if y in (0, len(rows) - 1) else 0.1 + 0.8 * (y * 0.618 % 1)
         places |= {node: ((number + shift) / len(nodes), float(y)) for number, node in enumerate(nodes)}

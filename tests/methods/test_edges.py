@@ -155,3 +155,13 @@ def test_bfloat16_ranks_edges_as_float32_does(tiny_model, tiny_folder):
 def test_what_has_no_edges_or_no_gradient_is_refused(tiny_model, family, changed, metric, message):
     with pytest.raises(mp.InputError, match=message):
         mp.score_edges(tiny_model(family), tiny.pairs(**changed), metric=metric)
+
+
+@pytest.mark.skipif(not hooked.AVAILABLE, reason="HookedTransformer needs TransformerLens 3")
+def test_a_model_without_mlps_has_edges_between_heads_alone(monkeypatch):
+    monkeypatch.setitem(hooked.FAMILIES, "attention only", {"attn_only": True})
+    model = hooked.tiny_model("attention only")
+    edges = changes(mp.score_edges(model, tiny.pairs(), steps=1)).sum("receiver")
+    nodes = changes(mp.attribute_heads(model, tiny.pairs(), method="patching", parts="all"))
+    assert len(edges) == 13 and edges.values == pytest.approx(nodes.values, abs=2e-4)
+    assert float(mp.attribute_heads(model, tiny.pairs(), parts="all").effect.sum()) == pytest.approx(1, abs=1e-3)
