@@ -10,6 +10,7 @@ from benchmarks.harness import Line, compare, timed
 import mechplan as mp
 from mechplan.studies.reasoning import Agent, Decision, trace_decisions
 from mechplan.studies.reasoning.sentences import cuts_of
+from mechplan.studies.reasoning.traces import CUTS_AT_ONCE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = ("A", "B", "C", "D")
@@ -50,7 +51,10 @@ def _separate(agent: Agent, decision: Decision) -> np.ndarray:
 
 
 def _memory(agent: Agent, quick: bool) -> Line:
-    decision, few = _decision(2 if quick else 8), 1 if quick else 4
+    """The smaller set just fills one piece of work. Its sentences and suffix are short, to save time."""
+    agent = Agent(agent.model, suffix='\n"', runtime=mp.Runtime(progress=False))
+    decision = replace(_decision(1), reasoning=" Interesting." * (3 if quick else 40))
+    few = 1 if quick else CUTS_AT_ONCE // 41
     given = [replace(decision, prompt=f"{number}. {decision.prompt}") for number in range(10 * few)]
     small, large = (timed(lambda count=count: trace_decisions(agent, given[:count])) for count in (few, 10 * few))
     figures = f"peak +{small.peak_mb:.0f} MB for {few}, +{large.peak_mb:.0f} MB for {10 * few}"
