@@ -21,7 +21,7 @@ from typing import Any, TypeAlias
 from mechplan.core.chat import Message, message_text
 from mechplan.core.errors import InputError, brief
 from mechplan.studies.memory.conversation import Count, counter, joined, text_of, tokens_in
-from mechplan.studies.memory.embedded import extract, lexical
+from mechplan.studies.memory.embedded import extract, lexical, ranked
 from mechplan.studies.memory.formats import normalise
 from mechplan.studies.memory.history import History, checked
 from mechplan.studies.memory.note import Mark, note
@@ -33,6 +33,7 @@ log = logging.getLogger("mechplan.memory")
 SPAN = 4096  # tokens under one summary, unless one block is longer
 LONGEST_SUMMARY = 1024  # tokens
 OUTLINE = 100  # characters of each step that a selector is shown
+SHORTLIST = 8  # steps that it is shown; outlines of many short steps would cost as much as the steps
 QUERY = 300  # characters of the latest block
 
 Vote: TypeAlias = Callable[[list[Message]], bool]
@@ -157,6 +158,7 @@ class Controller:
         if not outlines:
             return
         query = extract(history.text.blocks[-1], QUERY)
+        outlines = {step: outlines[step] for step in sorted(ranked(query, outlines)[:SHORTLIST])}
         shown = "\n".join([query, *(f"{step} {outline}" for step, outline in outlines.items())])
         named = self._charged(select, lambda: list(select(query, dict(outlines))), self.count(shown), turn)
         for step in dict.fromkeys(int(step) for step in named if isinstance(step, Integral) and step in outlines):

@@ -51,13 +51,18 @@ def clip(text: str, size: int) -> str:
 
 def lexical(query: str, outlines: Mapping[int, str]) -> list[int]:
     """The steps whose outlines share most rare words with the query, best first."""
+    return [step for step in ranked(query, outlines) if _words(query) & _words(outlines[step])][:MOST_STEPS]
+
+
+def ranked(query: str, outlines: Mapping[int, str]) -> list[int]:
+    """Every step, by the rare words that it shares with the query, and then the latest first."""
     asked, held = _words(query), {step: _words(outline) for step, outline in outlines.items()}
     spread = Counter(word for words in held.values() for word in words)
     scores = {
         step: math.fsum(math.log((len(held) + 1) / spread[word]) for word in words & asked)
         for step, words in held.items()
     }
-    return sorted(filter(scores.get, scores), key=lambda step: (-scores[step], -step))[:MOST_STEPS]
+    return sorted(scores, key=lambda step: (-scores[step], -step))
 
 
 def _words(text: str) -> set[str]:

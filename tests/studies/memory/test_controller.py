@@ -85,6 +85,14 @@ def test_invented_steps_are_dropped_and_the_budget_holds(tmp_path):
     assert control.prepare(history(9)).restored == [1, 5]
 
 
+def test_a_selector_is_shown_a_shortlist(tmp_path):
+    shown = []
+    control = controller(tmp_path / "s", select=lambda _, outlines: shown.extend(outlines) or [])
+    control(history(40))
+    control(history(40) + chat("And ZX1003?"))
+    assert len(shown) == 8 and 3 in shown
+
+
 def test_only_the_three_nearest_summaries_come_back(tmp_path):
     control, messages = controller(tmp_path / "s", select=None), list(OPENING)
     for text in ("red apples", "red kites", "blue sea", "red wine", "green tea", "old boots", "a", "b", "anything red"):
