@@ -24,10 +24,12 @@ def tokenizer(fused=False):
 
 
 def random_gemma(folder):
-    """Narrow and random, inside the multimodal wrapper."""
+    """Narrow and random, inside the multimodal wrapper. Half of its tokens end a line, so that lines are short."""
     narrow = {"hidden_size": 32, "intermediate_size": 16, "head_dim": 2, "num_key_value_heads": 16}
     shape = {**PAPER_SHAPE, **narrow, "layer_types": None}
-    return tiny.save("gemma3-multimodal", folder, words=tokenizer(), **shape)
+    tiny.save("gemma3-multimodal", folder, words=(words := tokenizer()), **shape)
+    hf.GenerationConfig(eos_token_id=list(range(0, len(words), 2))).save_pretrained(folder)
+    return folder
 
 
 def grafted_gemma(organism, folder, layers=(3, 30, 33, 50)):

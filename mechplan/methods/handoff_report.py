@@ -71,6 +71,8 @@ def heads_finding(found: Handoff) -> str:
     named = ("Heads " if len(found.heads) > 1 else "Head ") + ", ".join(head_names(found.heads))
     pairs = f"{len(found.reported)} {'held-out ' * bool(found.ranking)}pairs"
     recovered, effects = found.figures["recovered"], found.figures["effects"]
+    if np.isnan(effects["simple"].value):
+        return f"{named}: their effect is undefined, since base and donor score the same on these {pairs}."
     if np.isnan(recovered["simple"].low):
         return (
             f"{named}: an effect of {effects['simple']} on {pairs}, against {effects['random_heads']} for random heads."

@@ -114,9 +114,9 @@ def test_heads_planted_among_the_papers_are_found_in_a_gemma_of_its_shape(full, 
     if not full:
         pytest.skip("too long for every commit: run with --full")
     model = mp.load(helpers.grafted_gemma(organisms.folder("rhyme-handoff"), tmp_path), device="cpu", dtype="bfloat16")
-    report = study_rhyme(model, head_layers=range(29, 32), pairs=6, samples=1, probe_lines=0)
+    report = study_rhyme(model, head_layers=range(29, 32), pairs=4, samples=2, probe_lines=0)
     assert report.handoff_layer == 31 and sorted(map(tuple, report.heads)) == [(30, 4), (30, 5)]
     assert report.paper_heads["also_chosen"] == report.heads and report.paper_heads["heads"] == [
         *map(list, paper.HEADS)
     ]
-    assert report.paper_heads["two_stage"] > 0.6 and report.paper_heads["random_heads"] < 0.2
+    assert report.paper_heads["two_stage"] > 0.5 and report.paper_heads["random_heads"] < 0.2

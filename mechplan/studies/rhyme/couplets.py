@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mechplan.core.errors import InputError, brief
+from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.files import read_text
 from mechplan.core.tables import read_table
 from mechplan.studies.rhyme import judge, verse
@@ -54,6 +54,8 @@ def read_couplets(given: Given) -> list[Couplet] | None:
     rows = _file_rows(given) if isinstance(given, str | PathLike) else _listed_rows(given)
     if not rows:
         raise InputError("There are no couplets. Give at least one first line.")
+    if unread := sorted({str(name) for _, row in rows if isinstance(row, Mapping) for name in row} - set(COLUMNS)):
+        warn(f"{rows[0][0]}: {brief(unread)} will not be read. The columns are {', '.join(COLUMNS)}.")
     return [row if isinstance(row, Couplet) else _couplet(str(i), row, where) for i, (where, row) in enumerate(rows, 1)]
 
 
@@ -141,7 +143,7 @@ def _couplet(name: str, row: Any, where: str) -> Couplet:
 def _text(entry: Any, column: str, where: str) -> str:
     if entry is not None and (not isinstance(entry, str) or len(entry.strip().splitlines()) > 1):
         raise InputError(f'{where}: "{column}" holds {brief(entry)}. Give one line of text.')
-    return (entry or "").strip()
+    return " ".join((entry or "").split())  # a no-break space would tokenise apart
 
 
 def _split(line: str, column: str, where: str) -> tuple[str, str]:

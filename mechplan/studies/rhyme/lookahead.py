@@ -20,12 +20,12 @@ SHARES = (3, 1)
 
 def analyse(study: Study, layer: int) -> Section:
     run, seed = study.sampled.search.base.on(verse.paragraphs()), study.sampling.seed
-    tasks = {f"lookahead-{ahead}": partial(read_ahead, run, layer, ahead, seed) for ahead in AHEAD}
+    (piece,) = study.work.pieces({"lookahead": partial(read_ahead, run, layer, seed)}, "Probes on ordinary text")
     figures = {}
-    for ahead, piece in zip(AHEAD, study.work.pieces(tasks, "Probes on ordinary text"), strict=True):
-        scores = [piece["probe"], piece["unigram"], piece["probe"] - piece["unigram"]]
-        found = Bootstrap(piece["paragraph"].tolist(), seed).mean(scores)
-        figures[str(ahead)] = by_name(("probe", "unigram", "gain"), found)
+    for ahead in map(str, AHEAD):
+        paragraph, probe, unigram = piece[ahead]
+        found = Bootstrap(paragraph.tolist(), seed).mean([probe, unigram, probe - unigram])
+        figures[ahead] = by_name(("probe", "unigram", "gain"), found)
     parts = [
         f"The control: on {len(run)} paragraphs of ordinary prose, a probe of layer {layer} guesses a later token, "
         "beside the commonest token. It is scored on held-out paragraphs. It should do no better 8 tokens ahead.",
@@ -34,11 +34,14 @@ def analyse(study: Study, layer: int) -> Section:
     return Section(parts, {"ordinary_text": figures}, {"ordinary_text": {"layer": layer}})
 
 
-def read_ahead(run: mp.Run, layer: int, ahead: int, seed: int) -> Piece:
-    """Whether a probe, and the commonest token, guess each held-out token. A first token's state is left out."""
-    states = [state[1:-ahead].cpu().numpy() for state in run.read(mp.resid(layer))]
-    x, y = np.concatenate(states), np.concatenate([example.tokens[1 + ahead :] for example in run.examples])
-    paragraph = np.repeat(np.arange(len(run)), [len(state) for state in states])
-    train, test = split(paragraph.tolist(), SHARES, seed)
-    guesses = {"probe": Probe.fit(x[train], y[train]).predict(x[test]), "unigram": np.bincount(y[train]).argmax()}
-    return {"paragraph": paragraph[test], **{name: (guess == y[test]) * 1.0 for name, guess in guesses.items()}}
+def read_ahead(run: mp.Run, layer: int, seed: int) -> Piece:
+    """For each distance, each held-out token's paragraph, and whether a probe and the commonest token guess it."""
+    states, found = [state.cpu().numpy() for state in run.read(mp.resid(layer))], {}
+    for ahead in AHEAD:
+        x = np.concatenate([state[1:-ahead] for state in states])  # a first token's state is an outlier
+        y = np.concatenate([example.tokens[1 + ahead :] for example in run.examples])
+        paragraph = np.repeat(np.arange(len(run)), [len(state) - 1 - ahead for state in states])
+        train, test = split(paragraph.tolist(), SHARES, seed)
+        guesses = Probe.fit(x[train], y[train]).predict(x[test]), np.bincount(y[train]).argmax()
+        found[str(ahead)] = np.stack([paragraph[test], *(guess == y[test] for guess in guesses)])
+    return found

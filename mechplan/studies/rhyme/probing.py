@@ -57,11 +57,10 @@ def analyse(study: Study, lines: Sequence[Couplet], theirs: bool) -> Section:
         f"In {len(written)}, line two ends in a known word that comes after its first {len(OFFSETS)} tokens."
     )
     if data is None:
-        section = Section(["That is too few, or their endings too alike, to fit and test a probe."])
-        section.facts = {"decodable": None}
-    else:
-        section = _sweep(study, data)
-    control = lookahead.analyse(study, section.facts.get("best_layer", {}).get("newline", len(study.layers) // 2))
+        parts = [views.heading("Probes"), told, "That is too few, or their endings too alike, to fit and test a probe."]
+        return Section(parts, facts={"probes": {**facts, "decodable": None}})
+    section = _sweep(study, data)
+    control = lookahead.analyse(study, section.facts["best_layer"]["newline"])
     return Section(
         [views.heading("Probes"), told, *section.parts, *control.parts],
         {"probes": section.figures | control.figures},

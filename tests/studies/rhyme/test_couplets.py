@@ -56,10 +56,15 @@ def test_every_format_gives_the_same_couplets(tmp_path):
     rows = [{"base": f"{LINE},", "donor": "The train ran through the night."}, {"base": "I saw the sea", "donor": ""}]
     (tmp_path / "a.json").write_text(json.dumps(rows))
     (tmp_path / "a.csv").write_text(f"Base;Donor\r\n{LINE};night\r\nI saw the sea;\r\n", encoding="utf-8-sig")
-    (tmp_path / "a.txt").write_text(f"{LINE},\r\n\r\n I saw the sea.\r\n")
+    (tmp_path / "a.txt").write_text(f"{LINE},\r\n\r\n I saw\u00a0the sea.\r\n", encoding="utf-8")
     for given in (rows, tmp_path / "a.json", tmp_path / "a.csv"):
         assert [(one.line, one.donor) for one in read_couplets(given)] == [(LINE, "night"), ("I saw the sea", "")]
     assert [one.line for one in read_couplets(tmp_path / "a.txt")] == [LINE, "I saw the sea"]
+
+
+def test_a_misnamed_column_is_pointed_out():
+    with pytest.warns(mp.MechplanWarning, match="donor_word.* will not be read"):
+        read_couplets([{"base": LINE, "donor_word": "night"}])
 
 
 def test_rows_with_a_donor_are_the_pairs_and_otherwise_donors_are_drawn():

@@ -87,7 +87,7 @@ def test_the_lookups_never_see_their_own_answer():
 def test_looking_ahead_reads_a_cycle_and_not_noise(model):
     cycles = [[(start + i) % 7 + 5 for i in range(24)] for start in range(8)]
     noise = torch.randint(5, 12, (8, 24), generator=torch.Generator().manual_seed(0))
-    read, guessed = (lookahead.read_ahead(mp.Run(model, rows), 0, 3, 0)["probe"].mean() for rows in (cycles, noise))
+    read, guessed = (lookahead.read_ahead(mp.Run(model, rows), 0, 0)["3"][1].mean() for rows in (cycles, noise))
     assert read == 1 and guessed < 0.35
 
 
