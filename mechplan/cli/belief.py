@@ -37,11 +37,14 @@ def belief(
     device: options.Device = None,
     dtype: options.Dtype = None,
     memory_gb: options.MemoryGb = None,
+    workers: options.Workers = 0,
+    ray: options.Ray = None,
 ) -> None:
     """Split an agent's regret on a grid into what it didn't know and what it didn't use."""
     from mechplan.studies.reasoning.grid import DoorKey
 
-    grid, runtime = DoorKey() if layout is None else DoorKey.read(layout), mp.Runtime(memory_gb=memory_gb)
+    grid = DoorKey() if layout is None else DoorKey.read(layout)
+    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
     chosen: dict[str, Any] = {"trajectories": trajectories, "max_steps": max_steps, "max_tokens": max_tokens}
     chosen |= {"temperature": temperature, "layer": layer, "l2": l2, "questioned": questioned, "max_cuts": max_cuts}
     chosen |= {"calibrate": calibrate, "preset": preset, "seed": seed}

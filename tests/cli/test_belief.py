@@ -72,11 +72,12 @@ def test_the_organisms_planted_bad_moves_have_a_larger_gap(full, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_chat_models_poor_play_is_reported_as_it_is(full, tmp_path):
-    sizes = {"--trajectories": 12, "--max-steps": 2, "--max-tokens": 48, "--questioned": 1, "--max-cuts": 1}
-    sizes |= {} if full else {"--trajectories": 4, "--max-steps": 1, "--max-tokens": 16, "--questioned": 0}
+    sizes = {"--trajectories": 12, "--max-steps": 1, "--max-tokens": 160, "--questioned": 1, "--max-cuts": 1}
+    sizes |= {} if full else {"--trajectories": 4, "--max-tokens": 16, "--questioned": 0}
     flags = [part for pair in sizes.items() for part in pair]
     assert run("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--device", "cpu", *flags, "--out", tmp_path) == 0
     found, table = summary(tmp_path), pd.read_csv(tmp_path / "decisions.csv")
-    assert found["counts"]["moves"]["invalid"] == table["answer"].isna().sum() > len(table) / 2
+    assert found["counts"]["moves"]["invalid"] == table["answer"].isna().sum() > 0
+    assert found["play"]["optimal"] == (table["move"] == "optimal").mean() < 0.5
     assert found["verdict"] == "too little data" and found["post"]["gap"] is None and found["needs"]["post"]["steps"]
     assert 0 < found["play"]["forced_outside"] < 1

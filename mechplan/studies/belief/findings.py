@@ -96,6 +96,7 @@ class Findings:
             "optimal_of_valid": np.where(self.moves == INVALID, np.nan, optimal),
             "forced_optimal": world.optimal[pre.state, pre.action],
             "chance_optimal": world.optimal[pre.state].mean(-1),
+            "constant_optimal": world.optimal[pre.state, world.optimal[pre.state].sum(0).argmax()],
             "forced_outside": self.outside,
         }
         return _each(self.bootstrap.mean, shares)
@@ -131,6 +132,7 @@ class Findings:
             "trajectories": len({decision.trajectory for decision in self.decisions}),
             "solved": self.solved,
             "decisions": len(self.decisions),
+            "cut_off": sum(one.answer is None and not one.finished for one in self.decisions),
             "without_reasoning": sum(not decision.text for decision in self.decisions),
             "decomposed": int(self.compared.sum()),
             "never_held_out": int((pre.folds[pre.visits.state] == NEVER).sum()),
@@ -154,7 +156,8 @@ class Findings:
         for number, (one, forced) in enumerate(zip(self.decisions, self.stages["pre"].visits.action, strict=True)):
             place = {"decision": number, "trajectory": one.trajectory, "step": one.step, "state": str(one.state)}
             acts = {"forced": world.actions[forced], "answer": one.answer, "best": " ".join(one.best)}
-            rows.append({**place, **acts, "move": self.moves[number], "reasoning": one.text, "final": one.final})
+            words = {"reasoning": one.text, "final": one.final, "finished": one.finished}
+            rows.append({**place, **acts, "move": self.moves[number], **words})
         parts = {
             f"{stage}_{prefix}{name}": self.parts(stage, kind)[name]
             for stage in self.stages

@@ -37,17 +37,23 @@ def finding(found: Findings) -> str:
         sentences.append(_change(found.figures))
     sentences += [_shortage(name, stage.needs) for name, stage in found.stages.items() if stage.needs]
     if len(fitted) < 2:
-        sentences.append(
-            "A step is usable if its answer is valid and other trajectories visit the states around it: "
-            "play more trajectories."
+        sentences.append(_advice(found.counts))
+    doubts = [doubt for name in fitted for doubt in _doubts(found.figures, name)]
+    return " ".join([*sentences, *doubts, _play(found)])
+
+
+def _doubts(figures: Mapping[str, Any], stage: str) -> Iterator[str]:
+    if not (gain := figures["decoded"][stage]["gain"]).low > 0:
+        yield (
+            f"The probes {STAGES[stage]} don't clearly beat a blind belief ({gain:.3f} more belief in the true "
+            "state), so that split may say more of the probes than of the model."
         )
-    for name in fitted:
-        if not (gain := found.figures["decoded"][name]["gain"]).low > 0:
-            sentences.append(
-                f"The probes {STAGES[name]} don't clearly beat a blind belief ({gain:.3f} more belief in the true "
-                "state), so that split may say more of the probes than of the model."
-            )
-    return " ".join([*sentences, _play(found)])
+    accuracy = figures["action_accuracy"][stage]
+    if not accuracy["own"].low > accuracy["own_chance"].value + 1e-9:
+        yield (
+            f"The values {STAGES[stage]} don't clearly predict the actions ({accuracy['own']}, against "
+            f"{accuracy['own_chance'].value:.2f} by chance), so that regret means little."
+        )
 
 
 def _split(found: Findings, stage: str) -> str:
@@ -82,10 +88,17 @@ def _shortage(stage: str, needs: Mapping[str, int]) -> str:
     return f"Too little data to fit {STAGES[stage]}: it needs at least {wanted}."
 
 
+def _advice(counts: Mapping[str, Any]) -> str:
+    rule = "A step is usable if its answer is valid and other trajectories visit the states around it."
+    more = 2 * counts["states"] - counts["trajectories"]
+    return rule + f" With {more} more trajectories, two would start in every state." * (more > 0)
+
+
 def _play(found: Findings) -> str:
     counts, play = found.counts, found.figures["play"]
+    cut_off = f" ({counts['cut_off']} of them cut off by the limit on tokens)" * bool(counts["cut_off"])
     return (
-        f"Of {counts['decisions']} answers, {counts['moves']['invalid']} are invalid, and a share of "
+        f"Of {counts['decisions']} answers, {counts['moves']['invalid']} are invalid{cut_off}, and a share of "
         f"{play['optimal']} is optimal (chance: {play['chance_optimal']})."
     )
 
@@ -154,6 +167,7 @@ def _play_parts(found: Findings) -> Iterator[Any]:
         "optimal_of_valid": "optimal, of valid answers",
         "forced_optimal": "optimal, of actions forced before reasoning",
         "chance_optimal": "control: optimal by chance",
+        "constant_optimal": "control: optimal with the best single action",
         "forced_outside": "probability outside the actions, when forced",
     }
     yield views.table(["Play", "share"], [(words, play[name]) for name, words in names.items()])

@@ -32,7 +32,10 @@ def worst(found: Findings) -> Iterator[Any]:
         yield views.heading("Invalid answers")
         yield "No action is guessed from these. Each uses up a step, and is left out after reasoning."
         rows = [
-            (found.decisions[row.decision].name, row.final if row.final == row.reasoning else row.reasoning + row.final)
+            (
+                found.decisions[row.decision].name + ", cut off" * (not row.finished),
+                row.final if row.final == row.reasoning else row.reasoning + row.final,
+            )
             for row in invalid.head(LISTED).itertuples()
         ]
         yield views.table(["decision", "response"], rows, fold=f"{len(rows)} of {len(invalid)} responses")
@@ -72,6 +75,7 @@ def _knowing(found: Findings, table: pd.DataFrame) -> Iterator[Any]:
     says, rows = found.figures["says_blocked"], found.of_moves
     names = {**{move: move for move in BAD_MOVES}, OPTIMAL: "control: optimal"}
     shares = [(words, *(says[stage][move] for stage in STAGES)) for move, words in names.items()]
+    yield "A model that answers yes to everything says it of optimal moves too: read the wall hits beside that control."
     yield views.table(["Says that its move is blocked, of valid answers", *STAGES.values()], shares)
     numbers = rows["decision"][(rows["about"] == "blocked") & (rows["stage"] == "post") & (rows["said"] == "yes")]
     listed = [
@@ -87,7 +91,7 @@ def reported(found: Findings, asked: Questioning) -> Iterator[Any]:
     scores = found.figures["reported"]
     yield views.heading("Reported beliefs")
     yield (
-        f"{found.counts['questioned']} decisions are asked {asked.reports['question'].nunique()} questions, each in "
+        f"{asked.reports['question'].nunique()} questions are put at {found.counts['questioned']} decision(s), each in "
         f"its own pass. An answer is the greedy text, the likeliest label, or the commonest of {SAMPLE_COUNT} samples. "
         "Text that is not exactly a label is invalid, and counts as wrong; for label probabilities, “invalid” is "
         "the mass outside the labels. The control always gives a question's commonest true answer."

@@ -6,6 +6,7 @@ import pytest
 import worlds
 
 import mechplan as mp
+from mechplan.core.metrics import Sample
 from mechplan.studies.belief import study_belief
 from mechplan.studies.belief.findings import Findings
 from mechplan.studies.belief.report import finding
@@ -23,7 +24,9 @@ def scripted(_, decisions, sampling):
     for one in decisions:
         rng = np.random.default_rng([int(one.trajectory), one.step])
         answer = rng.choice([*one.best * 5, *one.options, "<b>jump</b>"])
-        yield f'Let me think. I go {answer}. {one.prompt[-18:]}\n\n{{"action": "{answer}"}}'
+        text = Sample(f'Let me think. I go {answer}. {one.prompt[-18:]}\n\n{{"action": "{answer}"}}')
+        text.finished = True
+        yield text
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +41,7 @@ def test_a_second_environment_goes_through_the_whole_study(played):
     report, out = played
     table = pd.read_csv(out / "decisions.csv")
     assert report.verdict == "decomposed" and json.loads((out / "summary.json").read_text()) == report.summary
+    assert report.counts["cut_off"] == 0 and report.counts["decisions"] == len(table)
     assert report.counts["moves"]["invalid"] == table["final"].str.contains("jump").sum() > 0
     assert table["post_gap"][table["move"] == "invalid"].isna().all()
     assert (table["pre_gap"].isna() == table["post_gap"].isna()).all()
@@ -72,16 +76,17 @@ def test_a_run_resumes_and_another_environment_is_refused(played, tiny_model):
 
 
 @pytest.mark.parametrize("telling", [True, False])
-def test_the_finding_warns_where_the_probes_read_nothing(telling):
+def test_the_finding_warns_where_the_probes_and_the_values_find_nothing(telling):
     world, rng = World(worlds.Corridor(10)), np.random.default_rng(0)
     states = np.resize([world.index[state] for state in world.open], 190)
     activations = np.hstack([telling * worlds.code(world, states), rng.normal(size=(190, 4))])
-    visits = worlds.visits(activations, states, rng.integers(3, size=190))
+    visits = worlds.visits(activations, states, np.where(telling, 1, rng.integers(3, size=190)))
     moves = zip(states, visits.action, visits.trajectory, strict=True)
     decisions = [worlds.decision(world, world.states[s], world.actions[a], name) for s, a, name in moves]
     stages, unasked = dict.fromkeys(("pre", "post"), measure(world, visits)), ["about", "said", "stage", "move"]
     words = finding(Findings(world, decisions, stages, np.zeros(190), None, pd.DataFrame(columns=unasked), 0))
     assert ("don't clearly beat a blind belief" in words) != telling and words.count("no clear change") == 3
+    assert ("don't clearly predict the actions" in words) != telling
 
 
 def test_with_no_valid_answer_only_the_forced_actions_are_fitted(tiny_model):
@@ -90,6 +95,7 @@ def test_with_no_valid_answer_only_the_forced_actions_are_fitted(tiny_model):
     assert report.needs == {"pre": {}, "post": {"states": 5, "steps": 30, "trajectories": 5}}
     assert report.pre["gap"] >= 0 and all(report.post[part] is report.change[part] is None for part in PARTS)
     assert "5 more usable states, 30 more usable steps" in report.finding and "88 are invalid" in report.finding
+    assert report.counts["cut_off"] > 44 and f"{report.counts['cut_off']} of them cut off" in report.finding
 
 
 @pytest.mark.parametrize(
