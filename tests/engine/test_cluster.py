@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 
 import hooked
@@ -201,8 +202,12 @@ def test_a_killed_run_keeps_its_pieces_and_resumes_on_a_cluster_without_its_disk
         try:
             until(lambda: len(list(out.glob("pieces/*.safetensors"))) > 3 or run.poll() is not None)
             children = psutil.Process(run.pid).children(recursive=True)
+            agents = [one for one in children if "Agent" in " ".join(one.cmdline()[:1])]
         finally:
             run.kill()
+    for agent in agents:  # by themselves, these two take a minute to notice
+        with suppress(psutil.NoSuchProcess):
+            agent.kill()
     until(lambda: not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in children), 120)
     saved = {path: path.stat().st_mtime_ns for path in out.glob("pieces/*.safetensors")}
     assert saved and not (out / "circuit.json").exists()
