@@ -12,6 +12,7 @@ from mechplan.studies.belief.maps import STAGES
 from mechplan.studies.belief.stage import BETAS
 from mechplan.studies.belief.world import BAD_MOVES, OPTIMAL
 
+VISIBLE = 5e-4  # a bound that prints as 0.000 doesn't exclude 0
 PART_NAMES = {
     "gap": "gap",
     "information": "information",
@@ -76,8 +77,8 @@ def _change(figures: Mapping[str, Any]) -> str:
 def _moved(figures: Mapping[str, Any], part: str) -> str:
     """A change is called one only if it holds over trajectories and over states."""
     change, by_state = figures["change"][part], figures["change_by_state"][part]
-    rises, falls = change.low > 0 and by_state.low > 0, change.high < 0 and by_state.high < 0
-    if not (rises or falls) and (change.low > 0 or change.high < 0):
+    rises, falls = min(change.low, by_state.low) > VISIBLE, max(change.high, by_state.high) < -VISIBLE
+    if not (rises or falls) and (change.low > VISIBLE or change.high < -VISIBLE):
         return f"shows no clear change ({by_state:.3f} over states)"
     return f"{'rises' if rises else 'falls' if falls else 'shows no clear change'} ({change:.3f})"
 

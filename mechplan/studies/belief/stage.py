@@ -75,13 +75,13 @@ def _usable(world: World, visits: Visits, tests: list[Rows]) -> Bool[np.ndarray,
     usable = np.zeros(len(visits.state), dtype=bool)
     for test in tests:
         others = np.delete(visits.state, test)
-        defined = np.isin(world.successors, others).all(-1)
+        defined = np.asarray(np.isin(world.successors, others).all(-1))
         usable[test] = defined[visits.state[test]] & defined[others].any()
     return usable
 
 
 def _needs(visits: Visits, usable: Bool[np.ndarray, "visit"]) -> dict[str, int]:
-    trajectories = {visits.trajectory[i] for i in np.flatnonzero(usable)}
+    trajectories = {visits.trajectory[i] for i in np.flatnonzero(usable).tolist()}
     found = {"states": len(set(visits.state[usable])), "steps": int(usable.sum()), "trajectories": len(trajectories)}
     return {name: FEWEST[name] - count for name, count in found.items() if count < FEWEST[name]}
 

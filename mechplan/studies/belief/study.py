@@ -85,7 +85,8 @@ def study_belief(
 
 
 def _decode(work: Analysis, stage: str, calibrate: bool, *arguments: Any) -> decoding.Marginals:
-    return work.pieces({f"probes-{stage}": partial(decoding.decode, *arguments, calibrate)}, "Fitting probes")[0]
+    decode = partial(decoding.decode, calibrate=calibrate)
+    return work.pieces({f"probes-{stage}": partial(decode, *arguments)}, "Fitting probes")[0]
 
 
 def _write_tables(found: Findings, work: Analysis) -> None:

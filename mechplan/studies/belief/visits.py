@@ -68,7 +68,7 @@ def before_reasoning(
 def after_reasoning(agent: Agent, world: World, decisions: Sequence[Decision], layer: int, work: Analysis) -> Visits:
     """The decisions with a valid answer."""
     rows = np.flatnonzero([decision.answer is not None for decision in decisions])
-    valid = [decisions[row] for row in rows]
+    valid = [decisions[row] for row in rows.tolist()]
     found = in_pieces(work, "reading-traces", valid, partial(_activations, agent, layer))
     action = np.array([world.actions.index(decision.answer) for decision in valid], dtype=int)
     names, activations = [decision.trajectory for decision in valid], found.get("activations", np.zeros((0, 0)))
