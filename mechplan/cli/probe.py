@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -42,7 +42,8 @@ def probe(
     runs = None if trajectories is None else memory.read_trajectories(trajectories, limit)
     server = agents.endpoint(endpoint, endpoint_model, endpoint_tokens, {"--labels annotator": labels == "annotator"})
     contexts = [*(context or []), *["retrieved"] * bool(k or cap)]
-    chosen = {"limit": limit, "targets": target or None, "contexts": contexts, "k": k or [5], "cap": cap or [16384]}
+    chosen: dict[str, Any] = {"limit": limit, "targets": target or None, "contexts": contexts}
+    chosen |= {"k": k or [5], "cap": cap or [16384]}
     chosen |= {"labels": memory.Annotator(server, cache) if server else labels, "distillation": distillation}
     runtime = mp.Runtime(memory_gb=memory_gb)
     out = options.folder(out, "probe", runs, model, chosen, encoder, seed, dtype)

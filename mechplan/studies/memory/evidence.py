@@ -16,7 +16,7 @@ SHORTEST = 5
 @lru_cache(maxsize=4096)
 def identifiers(text: str) -> tuple[str, ...]:
     """In order: file paths, words of five or more characters with a digit, and words of six or more capitals."""
-    found = []
+    found: list[str] = []
     for word in _WORD.findall(_ESCAPE.sub(" ", text)):
         word = word.rstrip("./-")
         found += [word] if _PATH.search(word) else filter(_is_code, re.split(r"[./-]", word))

@@ -44,7 +44,7 @@ def _script(rng: random.Random) -> Iterator[Message]:
             yield from _exchange(rng, *rng.choice(CHAT))
         elif choice < 0.55 and parcels:
             item, code = rng.choice(list(parcels.items()))
-            use = ("hold", {"parcel": code}, {"held": True})
+            use: tuple = ("hold", {"parcel": code}, {"held": True})
             yield from _exchange(rng, rng.choice(HOLD).format(item), f"The {item} is on hold.", use)
         else:
             item, place = f"{rng.choice(COLOURS)} {rng.choice(ITEMS)}", rng.choice(PLACES)

@@ -78,7 +78,8 @@ def study_preaction(
     points = Points.of(runs, features)
     check_tasks([point.run for point in points.points], len(SHARES))
     found = {name: label(points.points, name, *rule, progress=features.progress) for name, rule in rules.items()}
-    settings = {"targets": list(found), "labels": str(labels), "contexts": sorted({"full", *wanted.names})}
+    settings: dict[str, Any] = {"targets": list(found), "labels": str(labels)}
+    settings["contexts"] = sorted({"full", *wanted.names})
     settings |= {"k": wanted.k, "cap": wanted.cap, "similarity": similarity and str(similarity)}
     settings |= {"distillation": distillation, "limit": limit, "seed": seed}
     with analysis("probe", model, [runs, found], settings, out, runtime) as work:

@@ -58,8 +58,8 @@ def _shares(study: Preaction) -> dict[str, float]:
 
 def _target_summary(target: Target, study: Preaction) -> dict[str, Any]:
     measured, values = target.measured, target.labels.values
-    figures: dict[str, Any] = measured.figures.get("probe") or dict.fromkeys(MEASURES, measured.auroc("probe"))
-    figures = {**figures, **{f"{name}_auroc": measured.auroc(name) for name in CONTROLS}}
+    figures: dict[str, Any] = dict(measured.figures.get("probe") or dict.fromkeys(MEASURES, measured.auroc("probe")))
+    figures |= {f"{name}_auroc": measured.auroc(name) for name in CONTROLS}
     figures["layers"] = {pooling: _curve(measured, pooling, study) for pooling in POOLINGS}
     figures["readouts"] = {name: measured.figures[name] for name in _named(measured)}
     figures["differences"] = {" - ".join(pair): gap for pair, (gap, _) in measured.differences.items()}
@@ -117,9 +117,9 @@ def parts(study: Preaction) -> Iterator[Any]:
     yield views.text(METHOD)
     for name, target in study.targets.items():
         yield from _target_parts(name, target, study)
-    rows = [_example(study, i) for i in np.unique(np.linspace(0, len(points.points) - 1, LISTED_POINTS).astype(int))]
+    sample = [_example(study, i) for i in np.unique(np.linspace(0, len(points.points) - 1, LISTED_POINTS).astype(int))]
     header = ["Decision point", "last message", "next action", *study.targets]
-    yield views.table(header, rows, fold="A sample of the decision points")
+    yield views.table(header, sample, fold="A sample of the decision points")
 
 
 def _example(study: Preaction, index: int) -> list[Any]:
