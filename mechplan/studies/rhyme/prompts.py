@@ -32,7 +32,7 @@ class Lexicon:
     """The words that a model writes as one token after a space."""
 
     def __init__(self, model: Any):
-        self.tokenizer = getattr(model, "tokenizer", None)
+        self.tokenizer: Any = getattr(model, "tokenizer", None)
         if self.tokenizer is None:
             raise InputError("The rhyme study needs a TransformerLens model with a tokenizer. Load one with mp.load.")
         self.token, self.family = cache(self._token), cache(self._family)

@@ -99,8 +99,8 @@ def _vectors(study: Study) -> Vectors:
     base, sites = study.sampled.search.base, [_site(place, layer) for place in PLACES for layer in study.layers]
     tasks = {}
     for couplet in study.couplets:
-        runs = [base.on(mp.Prompts(map(row, lines))) for lines in family_lines(couplet, study.lexicon)]
-        tasks[f"vector-{couplet.id}"] = partial(_difference, *runs, sites)
+        ours, theirs = (base.on(mp.Prompts(map(row, lines))) for lines in family_lines(couplet, study.lexicon))
+        tasks[f"vector-{couplet.id}"] = partial(_difference, ours, theirs, sites)
     vectors = np.stack([piece["vector"] for piece in study.work.pieces(tasks, "Steering vectors")])
     return vectors.reshape(len(vectors), len(PLACES), len(study.layers), -1)
 

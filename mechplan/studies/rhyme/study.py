@@ -67,8 +67,8 @@ def study_rhyme(
         tried = task.measure(work, costly.base, chosen, sampling)
         rhymes = tried.figures["rhyme_rate"].value >= min_rhyme_rate
         if not (rhymes or force):
-            untried = [Handoff(search, UNMEASURED, UNMEASURED) for search in (cheap, costly)]
-            return _report(work, findings.cannot_rhyme(tried, min_rhyme_rate), *untried, [tried], force)
+            swept, sampled = (Handoff(search, UNMEASURED, UNMEASURED) for search in (cheap, costly))
+            return _report(work, findings.cannot_rhyme(tried, min_rhyme_rate), swept, sampled, [tried], force)
         swept, sampled = sweep_and_confirm(cheap, costly, settings.heads, settings.head_layers, force)
         if "residual" not in swept.results:
             return _report(work, findings.no_contrast(tried, swept, sampled), swept, sampled, [tried], force)
