@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -99,6 +100,12 @@ class Budget:
 def state_bytes(adapter: Adapter) -> int:
     """The size of one token's keys and values in every layer."""
     return int(2 * adapter.layers * adapter.kv_heads * adapter.cfg.d_head * adapter.dtype.itemsize)
+
+
+def release_freed() -> None:
+    """Each piece of a long row needs larger tensors than the last, so glibc can't reuse the holes, and keeps them."""
+    with suppress(AttributeError, OSError, TypeError):  # other C libraries
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _out_of_memory(error: Exception) -> bool:

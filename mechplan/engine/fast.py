@@ -11,6 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.sites import LOGITS
+from mechplan.engine.budget import release_freed
 from mechplan.engine.forward import Entry, forward
 from mechplan.engine.graph import Graph
 from mechplan.engine.hooks import Row
@@ -53,6 +54,8 @@ def run_batch(session: Session, top: int, batch: Sequence[Job]) -> None:
         tokens = [job.tokens[row.start : row.stop] for job, row in zip(jobs, rows, strict=True)]
         entries = [_entry(job, row) for job, row in zip(jobs, rows, strict=True)]
         forward(session.adapter, session.survey, tokens, rows, entries, past, last_layer)
+        if piece < width:
+            release_freed()
     for number, job in enumerate(jobs if keep else ()):
         job.state = past.state(number, job.stop - job.start, _state(job.parent))
 
@@ -94,23 +97,34 @@ def narrowed(read: Read, scores: Float[Tensor, "pos vocab"]) -> Float[Tensor, "p
 
 
 def _decode(session: Session, plan: Plan, pending: Sequence[Draft]) -> None:
-    """Sample token by token. Samples share their prompt's pass, and finished ones leave the batch."""
-    live = [draft for draft in pending if draft.begin(draft.generation.first_logits.value[0])]
+    """Sample token by token. Samples share a row for as long as their text is the same, and leave when finished."""
+    live = _alike([draft for draft in pending if draft.begin(draft.generation.first_logits.value[0])])
     if not live:
         return
-    holders = [plan.holders[draft.job] for draft in live]
-    past = Past([(_state(holder), len(d.job.tokens)) for holder, d in zip(holders, live, strict=True)], True)
+    past = Past([(_state(plan.holders[first.job]), len(first.job.tokens)) for first, *_ in live], keep=True)
     while live:
-        reads, rows = [], []
-        for draft, pad in zip(live, past.pads, strict=True):
-            position = len(draft.job.tokens) + len(draft.tokens) - 1
-            reads.append(Read(session.survey.final, None, (position,), 0))
-            changes = [change for change in draft.job.changes if change.stepwise]
-            rows.append(Row(changes, [Tap(reads[-1], reads[-1].point, (position,))], position, position + 1, pad))
-        tokens = [draft.tokens[-1:] for draft in live]
-        forward(session.adapter, session.survey, tokens, rows, [(0, None)] * len(live), past, session.adapter.layers)
-        scores = session.adapter.unembed(torch.cat([read.value for read in reads]), None).cpu()
-        going = [number for number, draft in enumerate(live) if draft.extend(scores[number])]
-        if 0 < len(going) < len(live):
-            past.select(going)
-        live = [live[number] for number in going]
+        scores = _next_scores(session, [first for first, *_ in live], past)
+        going = [[draft for draft in group if draft.extend(own)] for group, own in zip(live, scores, strict=True)]
+        forks = [(row, fork) for row, group in enumerate(going) for fork in _alike(group)]
+        if (rows := [row for row, _ in forks]) != list(range(len(live))):
+            past.select(rows)
+        live = [fork for _, fork in forks]
+
+
+def _alike(samples: Sequence[Draft]) -> list[list[Draft]]:
+    groups = defaultdict(list)
+    for draft in samples:
+        groups[draft.job, draft.tokens[-1]].append(draft)
+    return list(groups.values())
+
+
+def _next_scores(session: Session, live: Sequence[Draft], past: Past) -> Float[Tensor, "row vocab"]:
+    reads, rows = [], []
+    for draft, pad in zip(live, past.pads, strict=True):
+        position = len(draft.job.tokens) + len(draft.tokens) - 1
+        reads.append(Read(session.survey.final, None, (position,), 0))
+        changes = [change for change in draft.job.changes if change.stepwise]
+        rows.append(Row(changes, [Tap(reads[-1], reads[-1].point, (position,))], position, position + 1, pad))
+    tokens = [draft.tokens[-1:] for draft in live]
+    forward(session.adapter, session.survey, tokens, rows, [(0, None)] * len(live), past, session.adapter.layers)
+    return session.adapter.unembed(torch.cat([read.value for read in reads]), None).cpu()

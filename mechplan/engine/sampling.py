@@ -91,7 +91,8 @@ def drafts(generations: Sequence[Generation], session: Session, exact: bool, cac
     for group in groups.values():
         longest = max(len(draft.job.tokens) + draft.sampling.max_tokens for draft in group)
         new = 1 if cached else longest
-        size = session.budget.row_bytes(new, longest, keep=True) + 8 * new * session.adapter.vocab
+        size = session.budget.row_bytes(new, longest, keep=False) + 8 * new * session.adapter.vocab
+        size += longest * session.state_bytes
         count = min(session.budget.rows(size), session.budget.tokens)
         yield from (group[first : first + count] for first in range(0, len(group), count))
 

@@ -16,7 +16,7 @@ from mechplan.engine.budget import Budget, state_bytes
 from mechplan.engine.jobs import Job
 from mechplan.engine.survey import Point, Survey
 
-_FLAGS = ("use_attn_result", "use_split_qkv_input", "use_hook_mlp_in", "use_attn_in", "ungroup_grouped_query_attention")
+FLAGS = ("use_attn_result", "use_split_qkv_input", "use_hook_mlp_in", "use_attn_in", "ungroup_grouped_query_attention")
 _SURVEYS: WeakKeyDictionary[Any, tuple[Any, Survey]] = WeakKeyDictionary()
 
 
@@ -74,7 +74,7 @@ class Session:
 
 
 def _signature(adapter: Adapter) -> tuple[Any, ...]:
-    flags = [getattr(adapter.cfg, flag, None) for flag in _FLAGS]
+    flags = [getattr(adapter.cfg, flag, None) for flag in FLAGS]
     return (
         *flags,
         adapter.dtype,

@@ -24,7 +24,7 @@ from mechplan.core.runtime import Runtime
 from mechplan.engine.adapter import Adapter, adapt
 from mechplan.engine.load import ORGANISM, choose_device, load
 from mechplan.engine.safety import TOLERANCE
-from mechplan.engine.session import _FLAGS, Session
+from mechplan.engine.session import FLAGS, Session
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -63,7 +63,7 @@ def digest(adapter: Adapter) -> str:
     """Of the flags, the tokenizer and every bit of the weights: a sample would miss one edited neuron."""
     weights = [weight.detach() for weight in adapter.model.parameters() if not weight.is_meta]
     sums = {int(x.view(_INTEGERS[x.itemsize]).sum(dtype=_INTEGERS[x.itemsize])) for x in weights}
-    flags = [bool(getattr(adapter.cfg, flag, None)) for flag in _FLAGS]
+    flags = [bool(getattr(adapter.cfg, flag, None)) for flag in FLAGS]
     template = getattr(adapter.model.tokenizer, "chat_template", None)
     return fingerprint([adapter.identity(), sorted(sums), flags, adapter.encoder, template])
 

@@ -97,10 +97,11 @@ def test_prompts_share_their_prefixes(tiny_model):
 def test_samples_share_their_prompt_and_leave_when_finished(tiny_model):
     model = tiny_model("llama")
     with counting(model) as counts:
-        (samples,) = mp.Run(model, ONE["base"]).generate(mp.Sampling(12, samples=20, temperature=1, stop=("a", "e")))
+        (samples,) = mp.Run(model, ONE["base"]).generate(mp.Sampling(12, samples=20, temperature=0.3, stop=("a", "e")))
     lengths = [len(sample.tokens) for sample in samples]
     assert min(lengths) < max(lengths) == 12
-    assert 20 + sum(lengths) - 20 <= counts[0] <= 20 + sum(lengths) - 17
+    beginnings = {sample.tokens[:count] for sample in samples for count in range(1, len(sample.tokens))}
+    assert 20 + len(beginnings) <= counts[0] <= 20 + len(beginnings) + 3 < sum(lengths)
 
 
 def test_the_unembedding_is_not_run_for_a_logit_difference(tiny_model, monkeypatch):
