@@ -20,5 +20,6 @@ install --constraint "$root/constraints.txt" --editable "$root[$extra]"
 if [ "$extra" = dev ]; then
     # The older TransformerLens, which has HookedTransformer, goes beside the newer one.
     install --no-deps --upgrade --target "$root/.venv/lens3" transformer-lens==3.9.0 better-abc
+    touch "${stamp/installed-dev/installed-all}"
 fi
 touch "$stamp"

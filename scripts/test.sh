@@ -15,7 +15,14 @@ lint-imports --no-logo >/dev/null || lint-imports --no-logo
 mypy
 
 echo "TransformerLens 3.9"
-PYTHONPATH="$PWD/.venv/lens3" pytest -q -n 2 tests/engine tests/methods/test_patching.py "$@"
+PYTHONPATH="$PWD/.venv/lens3" pytest -q -n 2 tests/engine tests/methods/test_{patching,paths,attribution,edges}.py \
+    --ignore tests/engine/test_cluster.py "$@"
+
+if [[ " $* " == *" --slow "* ]]; then
+    # Trained first, or both workers would train the same one.
+    printf '%s\n' reasoner reasoner-inert rhyme-handoff rhyme-direct |
+        TQDM_DISABLE=1 xargs -n 1 -P 2 python -c 'import sys, mechplan.organisms as o; o.folder(sys.argv[1])'
+fi
 
 echo "TransformerLens 4"
-pytest -q -n 2 --durations 15 "$@"
+pytest -q -n 2 --dist worksteal --durations 15 "$@"

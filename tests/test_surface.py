@@ -22,7 +22,8 @@ def arguments(function):
         marks = {one.KEYWORD_ONLY: "*, ", one.VAR_POSITIONAL: "*", one.VAR_KEYWORD: "**"}
         return marks.get(one.kind, "") + one.name + re.sub(r" at 0x\w+", "", default)
 
-    listed = ", ".join(shown(one) for one in inspect.signature(function).parameters.values() if one.name != "self")
+    given = inspect.signature(function).parameters.values()
+    listed = ", ".join(shown(one) for one in given if one.name != "self" and not one.name.startswith("_"))
     first, star, rest = listed.partition("*, ")
     return f"({first}{star}{rest.replace('*, ', '')})"
 

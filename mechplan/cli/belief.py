@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -30,9 +30,7 @@ def belief(
     calibrate: Annotated[bool, typer.Option(help="Match the probes' confidence to their held-out accuracy.")] = True,
     questioned: Annotated[int, typer.Option(min=0, help="Ask all 38 questions of this many decisions.")] = 30,
     max_cuts: Annotated[int, typer.Option(min=1, help="Ask them after at most this many sentences.")] = 80,
-    preset: Annotated[
-        Literal["auto", "harmony", "think", "chat"], typer.Option(help="How the model opens and ends its reasoning.")
-    ] = "auto",
+    preset: options.Preset = "auto",
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,

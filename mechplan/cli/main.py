@@ -1,7 +1,6 @@
 """The `mechplan` command."""
 
 import importlib
-import importlib.util
 import sys
 import warnings
 from typing import Any
@@ -22,8 +21,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in COMMANDS:
-    if importlib.util.find_spec(f"mechplan.cli.{command}"):
-        app.command()(getattr(importlib.import_module(f"mechplan.cli.{command}"), command))
+    app.command()(getattr(importlib.import_module(f"mechplan.cli.{command}"), command))
 
 
 def main(arguments: list[str] | None = None) -> None:

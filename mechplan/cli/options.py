@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -36,6 +36,9 @@ PairsFile = Annotated[
         show_default="generated indirect-object pairs",
         readable=False,
     ),
+]
+Preset = Annotated[
+    Literal["auto", "harmony", "think", "chat"], typer.Option(help="How the model opens and ends its reasoning.")
 ]
 PrependBos = Annotated[bool | None, typer.Option("--bos/--no-bos", help="Override the model's use of a first token.")]
 

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import typer
 
@@ -19,9 +19,7 @@ def reasoning(
     ] = None,
     model: options.Model = "organism:reasoner",
     out: options.OutDir = None,
-    preset: Annotated[
-        Literal["auto", "harmony", "think", "chat"], typer.Option(help="How the model opens and ends its reasoning.")
-    ] = "auto",
+    preset: options.Preset = "auto",
     suffix: Annotated[
         str | None, typer.Option(help=r"Text that forces the answer; \n is a newline.", show_default="the preset's")
     ] = None,

@@ -26,12 +26,12 @@ from mechplan.core.report import Report
 from mechplan.core.result import FEW_EXAMPLES, SMALLEST_GAP, Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import head
-from mechplan.core.stats import Bootstrap, Estimate, split
+from mechplan.core.stats import Bootstrap, Estimate
 from mechplan.methods import discovery_report, edges
 from mechplan.methods.analysis import analysis
 from mechplan.methods.attribution import estimated
 from mechplan.methods.estimates import Figures, Paired, checked_steps
-from mechplan.methods.patching import Head, head_names
+from mechplan.methods.patching import Head, head_names, split_pairs
 
 THRESHOLD = 0.95
 CHECKED_HEADS = 26
@@ -109,11 +109,8 @@ class Discovery:
 
 
 def _halves(paired: Paired) -> list[np.ndarray]:
-    # A pair and its mirror image are one observation, and stay on one side.
-    twins = [frozenset((a.tokens, b.tokens)) for a, b in zip(paired.base.examples, paired.donor.examples, strict=True)]
-    if len(set(twins)) < 2:
+    if (halves := split_pairs(paired.base, paired.donor, paired.seed)) is None:
         raise InputError("Found one distinct pair. A circuit is chosen on some pairs and tested on others: add more.")
-    halves = split(twins, (1, 1), paired.seed)
     if len(halves[1]) < FEW_EXAMPLES:
         warn(f"Intervals from {len(halves[1])} held-out pair(s) are unreliable. Use at least {2 * FEW_EXAMPLES} pairs.")
     return halves

@@ -24,7 +24,7 @@ from mechplan.core.report import Report
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import resid
-from mechplan.core.stats import Bootstrap, Estimate, split
+from mechplan.core.stats import Bootstrap, Estimate
 from mechplan.engine.run import Run
 from mechplan.methods import handoff_report
 from mechplan.methods.analysis import analysis
@@ -36,7 +36,7 @@ from mechplan.methods.handoff_heads import (
     ranked,
     smallest_enough,
 )
-from mechplan.methods.patching import Align, Head, chosen_layers, paired_runs
+from mechplan.methods.patching import Align, Head, chosen_layers, paired_runs, split_pairs
 
 SPANS = ("source", "target")
 
@@ -150,9 +150,7 @@ class HandoffSearch:
 
     def halves(self) -> list[Int[np.ndarray, "pair"]] | None:
         """The pairs to choose on and those to report on, where there are two distinct ones."""
-        # A pair and its mirror image are one observation, and stay on one side.
-        twins = [frozenset((a.tokens, b.tokens)) for a, b in zip(self.base.examples, self.donor.examples, strict=True)]
-        return split(twins, (1, 1), self.seed) if len(set(twins)) > 1 else None
+        return split_pairs(self.base, self.donor, self.seed)
 
     def try_task(self) -> Handoff:
         runs = {"base": self.base, "donor": self.donor}

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief
 from mechplan.core.folder import Out
@@ -15,6 +17,7 @@ from mechplan.core.positions import Position, Span, as_span
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site, head, resid
+from mechplan.core.stats import split
 from mechplan.engine.run import Run
 
 Head = tuple[int, int]
@@ -100,6 +103,12 @@ def paired_runs(model: Any, pairs: Pairs, runtime: Runtime | None = None) -> tup
         raise InputError(f"Found {brief(pairs)} as the pairs. Give Pairs(...) or Pairs.read(path).")
     base = Run(model, pairs.base, runtime=runtime)
     return base, base.on(pairs.donor)
+
+
+def split_pairs(base: Run, donor: Run, seed: int) -> list[np.ndarray] | None:
+    """Two halves, or None with one distinct pair. A pair and its mirror image stay together."""
+    twins = [frozenset((a.tokens, b.tokens)) for a, b in zip(base.examples, donor.examples, strict=True)]
+    return split(twins, (1, 1), seed) if len(set(twins)) > 1 else None
 
 
 def chosen_layers(run: Run, layers: Iterable[int] | None) -> list[int]:

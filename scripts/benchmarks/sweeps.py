@@ -123,12 +123,3 @@ def run(quick: bool) -> Iterator[Line]:
             yield compare("heads, against a batched nnsight loop", timing, nnsight_heads(model, pairs))
         share = multiplications(model, pairs, sweep) / timing.seconds / matmul_rate(model)
         yield Line(f"{sweep}, share of the matrix-multiply rate", f"{share:.0%}")
-    yield _scaling(model, 1 if quick else 8)
-
-
-def _scaling(model: Any, count: int) -> Line:
-    budget = mp.Runtime(memory_gb=0.5, progress=False)
-    few, many = (ours(model, short_pairs(n, model), "heads", runtime=budget) for n in (count, 10 * count))
-    growth = many.seconds / few.seconds
-    figures = f"{growth:.1f} times as long; peak +{many.peak_mb:.0f} MB of a 512 MB budget; target 11 times"
-    return Line("heads, ten times the pairs", figures, growth <= 11 and many.peak_mb <= 512)

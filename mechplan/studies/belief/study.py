@@ -69,7 +69,7 @@ def study_belief(
     _check_context(agent, world, max_tokens, shape)
     _check_enough(world, trajectories, max_steps)
     with analysis("belief", model, world, settings, out, runtime) as work:
-        decisions = roll_out(agent, world.environment, trajectories, starts=world.open, work=work, **play)
+        decisions = roll_out(agent, world.environment, trajectories, starts=world.open, _work=work, **play)
         pre, outside = before_reasoning(agent, world, decisions, layer, temperature, seed, work)
         visits = {"pre": pre, "post": after_reasoning(agent, world, decisions, layer, work)}
         stages = {

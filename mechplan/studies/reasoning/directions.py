@@ -14,7 +14,7 @@ import mechplan as mp
 from mechplan.methods.analysis import Analysis
 from mechplan.methods.probes import Probe
 from mechplan.studies.reasoning.agent import Agent
-from mechplan.studies.reasoning.traces import WINDOW, Trace, window
+from mechplan.studies.reasoning.traces import WINDOW, Trace, window_span
 
 EARLIER_CUTS = 3  # finished traces are nearly all decisive, so that direction needs unfinished ones too
 PIECE = 32
@@ -43,9 +43,9 @@ def fit_directions(
     traces: Sequence[Trace],
     layers: Sequence[int],
     *,
-    size: int = WINDOW,
+    window: int = WINDOW,
     seed: int = 0,
-    work: Analysis | None = None,
+    _work: Analysis | None = None,
 ) -> dict[int, Directions]:
     """Each layer's directions. Fit them on other trajectories than those that you edit."""
     random = np.random.default_rng(seed)
@@ -54,9 +54,9 @@ def fit_directions(
         for trace in traces
         for cut in [*(1 + random.permutation(len(trace.cuts) - 2)[:EARLIER_CUTS]), len(trace.cuts) - 1]
     ]
-    sites = [mp.resid(layer, window(size)) for layer in layers]
+    sites = [mp.resid(layer, window_span(window)) for layer in layers]
     tasks = {f"windows-{i}": partial(_read, agent, cuts[i : i + PIECE], sites) for i in range(0, len(cuts), PIECE)}
-    pieces = work.pieces(tasks, "Directions") if work else [task() for task in tasks.values()]
+    pieces = _work.pieces(tasks, "Directions") if _work else [task() for task in tasks.values()]
     means, norms = (np.concatenate([piece[name] for piece in pieces]) for name in ("means", "norms"))
     last = np.array([cut == len(trace.cuts) - 1 for trace, cut in cuts])
     answers = np.array([trace.decision.answer for trace in traces])

@@ -46,7 +46,7 @@ def roll_out(
     temperature: float = TEMPERATURE,
     starts: Sequence[Any] | None = None,
     seed: int = 0,
-    work: Analysis | None = None,
+    _work: Analysis | None = None,
 ) -> list[Decision]:
     """Play until the task is solved or the steps run out. Decisions come in order of trajectory, then step.
 
@@ -67,7 +67,7 @@ def roll_out(
             for name, state in states.items()
             if not environment.done(state)
         ]
-        for decision in sample(agent, asked, sampling, work, f"step-{step}"):
+        for decision in sample(agent, asked, sampling, _work, f"step-{step}"):
             played.append(decision)
             if decision.answer is not None:
                 states[decision.trajectory] = environment.step(decision.state, decision.answer)

@@ -81,7 +81,7 @@ def study_reasoning(
         )
         usable, skipped = screen(agent, made)
         layer = used[len(used) // 2]
-        traces = trace_decisions(agent, usable, layer=layer, size=window, seed=seed, work=work)
+        traces = trace_decisions(agent, usable, layer=layer, window=window, seed=seed, _work=work)
         found = Findings(traces, [*unasked, *skipped], layer)
         for name, measure in _parts(agent, found, used, window, edited, seed, work).items() if traces else ():
             try:
@@ -115,7 +115,7 @@ def _played(
     grid = DoorKey()
     starts = [state for state in Planner(grid).states if not grid.done(state)]
     how: dict[str, Any] = {name: getattr(sampling, name) for name in ("max_tokens", "temperature", "seed")}
-    return roll_out(agent, grid, **play, **how, starts=starts, work=work), []
+    return roll_out(agent, grid, **play, **how, starts=starts, _work=work), []
 
 
 def _sampled(
@@ -153,7 +153,7 @@ def _longer(message: Any, more: str) -> dict[str, Any]:
 
 
 def _parts(
-    agent: Agent, found: Findings, layers: Sequence[int], size: int, edited: int, seed: int, work: Analysis
+    agent: Agent, found: Findings, layers: Sequence[int], window: int, edited: int, seed: int, work: Analysis
 ) -> dict[str, Callable[[], Any]]:
     traces = found.traces
     some = [traces[i] for i in np.random.default_rng(seed).permutation(len(traces))[:edited]]
@@ -164,15 +164,15 @@ def _parts(
         "readout": lambda: hidden.read_decisiveness(traces, seed),
         "decoding": lambda: hidden.read_action(traces, seed),
         "text_transplant": lambda: text_edits.transplant_text(
-            pair_up(agent, traces, limit=edited, seed=seed), work=work
+            pair_up(agent, traces, limit=edited, seed=seed), _work=work
         ),
         "sentence": lambda: text_edits.inject_sentence(agent, some, seed=seed, work=work),
-        "window_edits": lambda: _edits(agent, traces, layers, size, edited, seed, work),
+        "window_edits": lambda: _edits(agent, traces, layers, window, edited, seed, work),
     }
 
 
 def _edits(
-    agent: Agent, traces: Sequence[Trace], layers: Sequence[int], size: int, edited: int, seed: int, work: Analysis
+    agent: Agent, traces: Sequence[Trace], layers: Sequence[int], window: int, edited: int, seed: int, work: Analysis
 ) -> Edits:
     names = [trace.decision.trajectory for trace in traces]
     if len(set(names)) < 2:
@@ -180,8 +180,8 @@ def _edits(
     halves = [[traces[i] for i in half] for half in split(names, (1, 1), seed)]
     choosing, trials = (pair_up(agent, half, limit=edited, seed=seed) for half in halves)
     fitted = [halves[0][i] for i in np.random.default_rng(seed).permutation(len(halves[0]))[: 4 * edited]]
-    directions = fit_directions(agent, fitted, layers, size=size, seed=seed, work=work)
-    how: dict[str, Any] = {"size": size, "out": work.folder}
+    directions = fit_directions(agent, fitted, layers, window=window, seed=seed, _work=work)
+    how: dict[str, Any] = {"window": window, "out": work.folder}
     moved = window_edits.transplant_window(choosing, layers, **how).at(donor="other").redirected.value
     steered, random = window_edits.steer_window(
         choosing, directions, along=("action", "random"), **how
@@ -199,7 +199,7 @@ def _edits(
         window_edits.transplant_low_rank(trials, directions, **how),
         window_edits.steer_window(trials, directions, **how),
         window_edits.delete_sublayers(trials, layers, **how),
-        text_edits.disown_reasoning(trials, work=work),
+        text_edits.disown_reasoning(trials, _work=work),
         window_edits.steered_decisiveness(trials, directions, window_edits.STRENGTHS[-1], **how),
     )
 

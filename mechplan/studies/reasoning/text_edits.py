@@ -26,7 +26,7 @@ CUTS_EACH = 3
 PIECE = 96
 
 
-def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, work: Analysis | None = None) -> Outcome:
+def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, _work: Analysis | None = None) -> Outcome:
     """Each base's prompt with the start of a donor's reasoning, up to the sentence nearest to each share of it."""
     rows = [
         replace(base.decision, reasoning=_start(donor or base, share))
@@ -34,15 +34,15 @@ def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, work: A
         for donor in donors
         for share in shares
     ]
-    preferred = _preferred(trials.agent, rows, work, "text").reshape(len(trials), 2, len(shares)).transpose(1, 2, 0)
+    preferred = _preferred(trials.agent, rows, _work, "text").reshape(len(trials), 2, len(shares)).transpose(1, 2, 0)
     preferred[1][:, [donor is None for donor in trials.congruent]] = np.nan
     return Outcome(trials, {"donor": ("other", "congruent"), "share": shares}, preferred)
 
 
-def disown_reasoning(trials: Trials, *, work: Analysis | None = None) -> Outcome:
+def disown_reasoning(trials: Trials, *, _work: Analysis | None = None) -> Outcome:
     """End each trace with a sentence that disowns it, or with a neutral one."""
     rows = [base.decision.cut(base.cuts[-1], added) for base in trials.bases for added in (DISOWNING, NEUTRAL)]
-    preferred = _preferred(trials.agent, rows, work, "disowning").reshape(len(trials), 2).T
+    preferred = _preferred(trials.agent, rows, _work, "disowning").reshape(len(trials), 2).T
     return Outcome(trials, {"sentence": ("disowning", "neutral")}, preferred)
 
 

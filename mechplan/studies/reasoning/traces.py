@@ -100,11 +100,11 @@ def commitment_index(preferred: Sequence[int] | np.ndarray) -> int:
     return int(np.flatnonzero(np.diff(preferred)).max(initial=-1)) + 1
 
 
-def window(size: int = WINDOW) -> Any:
+def window_span(window: int = WINDOW) -> Any:
     """The last reasoning tokens of a run from `Agent.run`: fewer, where the trace is shorter."""
-    if size < 1:
-        raise InputError(f"The window holds 1 token or more: found {size}.")
-    return mp.span("reasoning")[-size:]
+    if window < 1:
+        raise InputError(f"The window holds 1 token or more: found {window}.")
+    return mp.span("reasoning")[-window:]
 
 
 def trace_decisions(
@@ -112,30 +112,30 @@ def trace_decisions(
     decisions: Sequence[Decision],
     *,
     layer: int | None = None,
-    size: int = WINDOW,
+    window: int = WINDOW,
     seed: int = 0,
-    work: Analysis | None = None,
+    _work: Analysis | None = None,
 ) -> list[Trace]:
-    """Force the answer after every sentence. With `layer`, keep hidden states there, for windows of `size`."""
+    """Force the answer after every sentence. With `layer`, keep hidden states there, over `window` tokens."""
     for decision in decisions:
         if not decision.text.strip() or decision.answer not in decision.options:
             raise InputError(f"{decision.name} needs some reasoning, and an answer among its options. Leave it out.")
     cuts = [cuts_of(decision.text) for decision in decisions]
-    sites = [] if layer is None else _sites(agent, layer, size)
+    sites = [] if layer is None else _sites(agent, layer, window)
     watched = _sample(cuts, seed) if sites else set()
     groups = [(group, sites) for group in _groups(cuts, watched)]
     groups += [(group, []) for group in _groups(cuts, set(range(len(cuts))) - watched)]
     tasks = {
         f"cuts-{group[0]}": partial(_piece, agent, {i: decisions[i] for i in group}, reads) for group, reads in groups
     }
-    pieces = work.pieces(tasks, "Forced answers") if work else [task() for task in tasks.values()]
+    pieces = _work.pieces(tasks, "Forced answers") if _work else [task() for task in tasks.values()]
     held = {name: array for piece in pieces for name, array in piece.items()}
     return [_trace(decision, cuts[i], held, i) for i, decision in enumerate(decisions)]
 
 
-def _sites(agent: Agent, layer: int, size: int) -> list[mp.Site]:
+def _sites(agent: Agent, layer: int, window: int) -> list[mp.Site]:
     patterns = [mp.pattern(one, pos=-1) for one in Shape.of(agent.model).attention_layers]
-    return [mp.resid(layer, window(size)), mp.resid(layer, "newest"), *patterns]
+    return [mp.resid(layer, window_span(window)), mp.resid(layer, "newest"), *patterns]
 
 
 def _sample(cuts: Sequence[Sequence[int]], seed: int) -> set[int]:

@@ -14,7 +14,7 @@ from mechplan.core.folder import Out
 from mechplan.core.stats import Estimate
 from mechplan.studies.reasoning.agent import OPTIONS, Forced
 from mechplan.studies.reasoning.directions import Directions
-from mechplan.studies.reasoning.traces import WINDOW, Trace, decisiveness, window
+from mechplan.studies.reasoning.traces import WINDOW, Trace, decisiveness, window_span
 from mechplan.studies.reasoning.trials import Outcome, Trials
 
 STRENGTHS = (0.125, 0.25, 0.5, 1.0)
@@ -22,13 +22,13 @@ STEERS = ("action", "random", "more_decisive", "less_decisive")
 SUBSPACES = ("actions", "decisiveness")
 
 
-def transplant_window(trials: Trials, layers: Sequence[int], *, size: int = WINDOW, out: Out = None) -> Outcome:
+def transplant_window(trials: Trials, layers: Sequence[int], *, window: int = WINDOW, out: Out = None) -> Outcome:
     """Give each base its donor's window at one layer. The control is a congruent donor's window."""
     congruent = [donor or base for base, donor in zip(trials.bases, trials.congruent, strict=True)]
     donors = {"other": _run(trials, trials.donors), "congruent": _run(trials, congruent)}
 
     def transplant(donor: str, layer: int) -> mp.Edit:
-        return mp.patch(mp.resid(layer, window(size)), donors[donor], align="last")
+        return mp.patch(mp.resid(layer, window_span(window)), donors[donor], align="last")
 
     outcome = _outcome(trials, transplant, {"donor": list(donors), "layer": layers}, "Window transplants", out)
     outcome.preferred[1][:, [donor is None for donor in trials.congruent]] = np.nan
@@ -36,7 +36,7 @@ def transplant_window(trials: Trials, layers: Sequence[int], *, size: int = WIND
 
 
 def transplant_low_rank(
-    trials: Trials, directions: Mapping[int, Directions], *, size: int = WINDOW, out: Out = None
+    trials: Trials, directions: Mapping[int, Directions], *, window: int = WINDOW, out: Out = None
 ) -> Outcome:
     """Transplant only the part of the window within a subspace. The control is a random one of the same rank."""
     donors = _run(trials, trials.donors)
@@ -45,7 +45,7 @@ def transplant_low_rank(
         rows = directions[layer].subspace(subspace)
         if basis == "random":
             rows = np.random.default_rng([trials.seed, layer]).normal(size=rows.shape)
-        site = mp.resid(layer, window(size))
+        site = mp.resid(layer, window_span(window))
         return mp.patch(site, donors, subspace=torch.tensor(rows), align="last") if len(rows) else None
 
     over = {"subspace": SUBSPACES, "basis": ("fitted", "random"), "layer": list(directions)}
@@ -58,7 +58,7 @@ def steer_window(
     strengths: Sequence[float] = STRENGTHS,
     *,
     along: Sequence[str] = STEERS,
-    size: int = WINDOW,
+    window: int = WINDOW,
     out: Out = None,
 ) -> Outcome:
     """Add a direction to the window: that of the donor's answer, of decisiveness, or a random one for each base.
@@ -67,41 +67,41 @@ def steer_window(
     directions were fitted is left out of every cell, so that all of them compare.
     """
     over = {"direction": along, "layer": list(directions), "strength": strengths}
-    outcome = _outcome(trials, _steering(trials, directions, size), over, "Steering", out)
+    outcome = _outcome(trials, _steering(trials, directions, window), over, "Steering", out)
     known = next(iter(directions.values())).actions
     outcome.preferred[..., [donor.decision.answer not in known for donor in trials.donors]] = np.nan
     return outcome
 
 
 def steered_decisiveness(
-    trials: Trials, directions: Mapping[int, Directions], strength: float, *, size: int = WINDOW, out: Out = None
+    trials: Trials, directions: Mapping[int, Directions], strength: float, *, window: int = WINDOW, out: Out = None
 ) -> dict[str, Estimate]:
     """The change in decisiveness at each layer, under steering along it, against it and at random."""
     over = {"direction": STEERS[1:], "layer": list(directions), "strength": [strength]}
     metric = mp.Metric(_decisiveness, *OPTIONS)
-    result = _run(trials, trials.bases).sweep(_steering(trials, directions, size), over, metric, out=out)
+    result = _run(trials, trials.bases).sweep(_steering(trials, directions, window), over, metric, out=out)
     change = result.values.values[:, :, 0] - [base.decisiveness[-1] for base in trials.bases]
     return {name: trials.bootstrap.mean(row) for name, row in zip(STEERS[1:], change, strict=True)}
 
 
-def delete_sublayers(trials: Trials, layers: Sequence[int], *, size: int = WINDOW, out: Out = None) -> Outcome:
+def delete_sublayers(trials: Trials, layers: Sequence[int], *, window: int = WINDOW, out: Out = None) -> Outcome:
     """Zero what one layer's attention or MLP adds to the window: how easily does any large edit change the answer?"""
     sites = {"attention": mp.attn_out, "mlp": mp.mlp_out}
 
     def delete(part: str, layer: int) -> mp.Edit:
-        return mp.patch(sites[part](layer, window(size)), 0)
+        return mp.patch(sites[part](layer, window_span(window)), 0)
 
     return _outcome(trials, delete, {"part": list(sites), "layer": layers}, "Deletions", out)
 
 
-def _steering(trials: Trials, directions: Mapping[int, Directions], size: int) -> Callable[..., mp.Edit]:
+def _steering(trials: Trials, directions: Mapping[int, Directions], window: int) -> Callable[..., mp.Edit]:
     vectors: dict[tuple[str, int], list[torch.Tensor]] = {}
 
     def steer(name: str, layer: int, strength: float) -> mp.Edit:
         if (name, layer) not in vectors:
             rows = torch.tensor(_vectors(trials, name, directions[layer], layer), dtype=torch.float32)
             vectors[name, layer] = list(torch.nn.functional.normalize(rows) * directions[layer].norm)
-        return mp.steer(mp.resid(layer, window(size)), vectors[name, layer], strength)
+        return mp.steer(mp.resid(layer, window_span(window)), vectors[name, layer], strength)
 
     return steer
 
