@@ -52,6 +52,7 @@ def memory(
         chosen["select"] = study.LLMSelector(server)
     runtime = mp.Runtime(memory_gb=memory_gb)
     out = options.folder(out, "memory", runs, model, chosen, bundle, encoder, seed, dtype)
+    similarity = study.Similarity(encoder)  # first, so that a missing extra is reported before a download
     loaded = options.load(model, device, dtype)
-    chosen |= {"bundle": bundle and study.Bundle.load(bundle, loaded), "similarity": study.Similarity(encoder)}
+    chosen |= {"bundle": bundle and study.Bundle.load(bundle, loaded), "similarity": similarity}
     options.show(study.study_memory(loaded, runs, **chosen, cache=cache, out=out, seed=seed, runtime=runtime), out)

@@ -47,8 +47,8 @@ def probe(
     chosen |= {"labels": memory.Annotator(server, cache) if server else labels, "distillation": distillation}
     runtime = mp.Runtime(memory_gb=memory_gb)
     out = options.folder(out, "probe", runs, model, chosen, encoder, seed, dtype)
-    loaded = options.load(model, device, dtype)
     similarity = memory.Similarity(encoder) if "retrieved" in contexts else None
+    loaded = options.load(model, device, dtype)
     _, report = memory.study_preaction(
         loaded, runs, **chosen, similarity=similarity, cache=cache, out=out, seed=seed, runtime=runtime
     )

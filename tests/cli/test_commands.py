@@ -96,8 +96,9 @@ SMALL = {
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_ctrl_c_keeps_finished_work_and_the_same_command_goes_on(command, tmp_path, monkeypatch, capsys):
-    words = tiny.tokenizer()
-    model = tiny.save("llama", tmp_path / "model", words, max_position_embeddings=16384)
+    model = tiny.save("llama", tmp_path / "model", max_position_embeddings=16384)
+    if command == "rhyme":  # its words have to be single tokens
+        model = "organism:rhyme-handoff"
     arguments, save = [command, *SMALL[command], "--model", model, "--out", tmp_path / "run"], Folder.save
 
     def interrupted(*given):
