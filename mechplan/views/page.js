@@ -6,6 +6,11 @@ async function unpack(holder) {
   document.head.append(script);
 }
 
+// circuitsvis writes each token into the page as HTML.
+function asText(token) {
+  return token.replaceAll("&", "&amp;").replaceAll("<", "&lt;");
+}
+
 (async () => {
   for (const holder of document.querySelectorAll('script[type="text/gzip"]')) await unpack(holder);
   JSON.parse(document.getElementById("blocks").textContent).forEach((block, number) => {
@@ -13,7 +18,8 @@ async function unpack(holder) {
     if (block.kind === "figure") {
       Plotly.newPlot(id, block.figure.data, block.figure.layout, { responsive: true, displaylogo: false });
     } else if (block.kind === "circuitsvis") {
-      CircuitsVis.render(id, CircuitsVis[block.view], block.props);
+      const tokens = block.props.tokens.map(asText);
+      CircuitsVis.render(id, CircuitsVis[block.view], { ...block.props, tokens });
     }
   });
 })();

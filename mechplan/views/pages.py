@@ -16,7 +16,8 @@ from mechplan.views.blocks import Block
 # Located without importing: circuitsvis imports torch, and drawing a report needs no model.
 _BUNDLES = {"figure": ("plotly", "package_data/plotly.min.js"), "circuitsvis": ("circuitsvis", "dist/cdn/iife.js")}
 _NO_NETWORK = (
-    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; script-src-attr 'none'; "
+    "style-src 'unsafe-inline'; img-src data: blob:"
 )
 
 

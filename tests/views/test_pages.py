@@ -4,6 +4,7 @@ import pytest
 import tiny
 
 import mechplan as mp
+from mechplan import views
 
 MARKUP = "</script><img src=x onerror=alert(1)><!--<b>bold</b> "
 
@@ -37,6 +38,16 @@ def test_a_report_draws_offline_and_markup_stays_text(folder):
 
 
 @pytest.mark.slow
+def test_markup_in_coloured_text_stays_text(tmp_path):
+    report = mp.Report(MARKUP, [views.coloured_tokens([MARKUP, "a &amp; b"], [0.2, 0.9])], finding=MARKUP)
+    with browser.opened(report.write_html(tmp_path / "page.html")) as page:
+        page.wait_for_selector(".circuitsvis span")
+        shown = page.locator(".circuitsvis").inner_text().replace("\xa0", " ")
+        assert MARKUP.strip() in shown and "a &amp; b" in shown
+        assert page.locator("main img, main b").count() == 0
+
+
+@pytest.mark.slow
 def test_a_result_draws_itself_in_a_notebook(tmp_path):
     axes = {"layer": [0, 1], "position": ["<b>source</b>", "target"], "example": ["1", "2"]}
     result = mp.Result.from_arrays(np.arange(8.0).reshape(2, 2, 2), axes, provenance={"title": MARKUP})
@@ -44,4 +55,4 @@ def test_a_result_draws_itself_in_a_notebook(tmp_path):
     with browser.opened(tmp_path / "cell.html") as page:
         frame = page.frame_locator("iframe")
         frame.locator(".heatmaplayer image").wait_for()
-        assert frame.locator(".xtick").first.text_content() == "<b>source</b>"
+        assert "<b>source</b>" in frame.locator(".xtick").all_text_contents()
