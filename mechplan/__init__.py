@@ -28,7 +28,7 @@ _HOMES = {
         "resid",
         "value",
     ),
-    "engine.load": ("load",),
+    "engine.models.load": ("load",),
     "engine.run": ("Run",),
     "methods.attribution": ("attribute_heads",),
     "methods.discovery": ("discover_circuit",),

@@ -54,7 +54,7 @@ def load(model: str, device: str | None, dtype: str | None) -> Any:
 def folder(out: Path | None, command: str, *inputs: Any) -> Path:
     """The run's folder, checked before any long work. By default its name follows from the inputs."""
     if out is None:
-        from mechplan.core.fingerprint import fingerprint
+        from mechplan.core.store.fingerprint import fingerprint
 
         out = Path("runs") / f"{command}-{fingerprint(inputs)[:8]}"
     out = out.expanduser()

@@ -10,7 +10,7 @@ from typing import Any
 
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.prompts import Prompts, Row, as_list, checked, example_ids, indices, one_each
-from mechplan.core.tables import read_table
+from mechplan.core.store.tables import read_table
 
 ANSWERS = ("base_answer", "donor_answer")
 SPANS = ("source", "donor_source", "target")

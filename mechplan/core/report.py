@@ -9,8 +9,8 @@ from typing import Any
 
 from mechplan import views
 from mechplan.core.errors import InputError
-from mechplan.core.files import plain, read_versioned, write_atomic, write_json
 from mechplan.core.result import Result
+from mechplan.core.store.files import plain, read_versioned, write_atomic, write_json
 
 FORMAT_VERSION = 1
 

@@ -16,9 +16,9 @@ from jaxtyping import Float
 
 from mechplan import views
 from mechplan.core.errors import InputError, warn
-from mechplan.core.folder import read_tensors, write_tensors
 from mechplan.core.stats import Bootstrap, Estimate, mean_ratio, nanmean
-from mechplan.core.tables import write_table
+from mechplan.core.store.folder import read_tensors, write_tensors
+from mechplan.core.store.tables import write_table
 
 FORMAT_VERSION = 1
 FILE_NAME = "result.safetensors"

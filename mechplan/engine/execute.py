@@ -10,11 +10,11 @@ import torch
 
 from mechplan.core.errors import InputError, warn
 from mechplan.core.metrics import Readable
-from mechplan.engine import fast, plain
-from mechplan.engine.binding import Unmeasured
-from mechplan.engine.graph import Graph
-from mechplan.engine.jobs import Job
-from mechplan.engine.safety import UnsafeReuse, self_check, watching_torch_hooks
+from mechplan.engine.executors import fast, plain
+from mechplan.engine.executors.self_check import UnsafeReuse, self_check, watching_torch_hooks
+from mechplan.engine.planning.binding import Unmeasured
+from mechplan.engine.planning.graph import Graph
+from mechplan.engine.planning.jobs import Job
 from mechplan.engine.session import Overflow, Session
 
 if TYPE_CHECKING:

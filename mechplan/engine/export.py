@@ -10,12 +10,12 @@ from torch import Tensor
 
 from mechplan.core.errors import InputError
 from mechplan.core.sites import Site
-from mechplan.engine import plain
-from mechplan.engine.adapter import Hook
-from mechplan.engine.graph import Graph
-from mechplan.engine.hooks import Row, Visit, visits
+from mechplan.engine.executors import plain
+from mechplan.engine.executors.hooks import Row, Visit, visits
+from mechplan.engine.models.adapter import Hook
+from mechplan.engine.models.survey import Point
+from mechplan.engine.planning.graph import Graph
 from mechplan.engine.session import Session
-from mechplan.engine.survey import Point
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 from tqdm.auto import tqdm
 
-from mechplan.core.folder import Folder, Piece
-from mechplan.engine import pool
+from mechplan.core.store.folder import Folder, Piece
+from mechplan.engine.cluster import pool
 from mechplan.engine.session import Session
 
 Tasks = Mapping[str, Callable[[], Piece]]

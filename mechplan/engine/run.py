@@ -14,18 +14,18 @@ from torch import Tensor
 
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
-from mechplan.core.folder import Out
 from mechplan.core.metrics import Metric, Readable, Sample, Sampling
 from mechplan.core.positions import Position, as_span
 from mechplan.core.prompts import Prompts, indices, one_each
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site, Source, logits
+from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, common_prefix
 from mechplan.engine import export, subset, sweep
-from mechplan.engine.adapter import Hook
-from mechplan.engine.binding import Placed
 from mechplan.engine.execute import Request, execute, validate
+from mechplan.engine.models.adapter import Hook
+from mechplan.engine.planning.binding import Placed
 from mechplan.engine.session import Session
 
 

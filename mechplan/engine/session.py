@@ -11,10 +11,10 @@ from mechplan.core.errors import InputError
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example
-from mechplan.engine.adapter import Adapter, adapt
-from mechplan.engine.budget import Budget, state_bytes
-from mechplan.engine.jobs import Job
-from mechplan.engine.survey import Point, Survey
+from mechplan.engine.models.adapter import Adapter, adapt
+from mechplan.engine.models.survey import Point, Survey
+from mechplan.engine.planning.budget import Budget, state_bytes
+from mechplan.engine.planning.jobs import Job
 
 FLAGS = ("use_attn_result", "use_split_qkv_input", "use_hook_mlp_in", "use_attn_in", "ungroup_grouped_query_attention")
 _SURVEYS: WeakKeyDictionary[Any, tuple[Any, Survey]] = WeakKeyDictionary()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError
 from mechplan.core.sites import Source
-from mechplan.engine.binding import Placed, is_per_example
+from mechplan.engine.planning.binding import Placed, is_per_example
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run

@@ -15,12 +15,12 @@ from jaxtyping import Float
 
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
-from mechplan.core.fingerprint import fingerprint
-from mechplan.core.folder import Folder, Out, Piece, open_folder
 from mechplan.core.metrics import Metric, Sampling
 from mechplan.core.report import Report
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.sites import resid
+from mechplan.core.store.fingerprint import fingerprint
+from mechplan.core.store.folder import Folder, Out, Piece, open_folder
 from mechplan.engine.execute import Request, execute, validate
 from mechplan.engine.pieces import complete
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from mechplan import views
-from mechplan.core.folder import Folder, Out, Piece, open_folder
 from mechplan.core.report import Report
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
-from mechplan.engine.load import ORGANISM
+from mechplan.core.store.folder import Folder, Out, Piece, open_folder
+from mechplan.engine.models.load import ORGANISM
 from mechplan.engine.pieces import complete
 from mechplan.engine.session import Session
 from mechplan.engine.sweep import versions

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Float
 
 from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.folder import Out
 from mechplan.core.metrics import Answers, Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import resid
+from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, Tokens, common_prefix
 from mechplan.engine import sweep
-from mechplan.engine.batches import check_pairs
-from mechplan.engine.direct import contributions, part_names
-from mechplan.engine.gradients import node_estimates
+from mechplan.engine.gradients.direct import contributions, part_names
+from mechplan.engine.gradients.estimates import node_estimates
+from mechplan.engine.gradients.passes import check_pairs
 from mechplan.engine.run import Run
 from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
 from mechplan.methods.handoff_heads import attention_between

@@ -18,8 +18,6 @@ from jaxtyping import Float
 from mechplan.core.edges import Circuit, EdgeGraph
 from mechplan.core.edits import patch
 from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.files import write_json
-from mechplan.core.folder import Out
 from mechplan.core.metrics import Metric
 from mechplan.core.pairs import Pairs
 from mechplan.core.report import Report
@@ -27,6 +25,8 @@ from mechplan.core.result import FEW_EXAMPLES, SMALLEST_GAP, Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import head
 from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.core.store.files import write_json
+from mechplan.core.store.folder import Out
 from mechplan.methods import discovery_report, edges
 from mechplan.methods.analysis import analysis
 from mechplan.methods.attribution import estimated

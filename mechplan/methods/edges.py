@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from mechplan.core.edges import Circuit, EdgeGraph
-from mechplan.core.folder import Out
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
+from mechplan.core.store.folder import Out
 from mechplan.engine import sweep
-from mechplan.engine.batches import check_pairs
-from mechplan.engine.circuits import checked_graph, circuit_scores
-from mechplan.engine.gradients import edge_estimates
+from mechplan.engine.gradients.circuits import checked_graph, circuit_scores
+from mechplan.engine.gradients.estimates import edge_estimates
+from mechplan.engine.gradients.passes import check_pairs
 from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
 from mechplan.methods.patching import paired_runs
 

@@ -13,12 +13,12 @@ import numpy as np
 from jaxtyping import Float
 
 from mechplan.core.errors import InputError, brief
-from mechplan.core.fingerprint import fingerprint
-from mechplan.core.folder import Folder, Out, Piece, open_folder
 from mechplan.core.metrics import Metric
 from mechplan.core.result import Result
+from mechplan.core.store.fingerprint import fingerprint
+from mechplan.core.store.folder import Folder, Out, Piece, open_folder
 from mechplan.engine import sweep
-from mechplan.engine.batches import Batch, in_batches
+from mechplan.engine.gradients.passes import Batch, in_batches
 from mechplan.engine.pieces import complete
 from mechplan.engine.run import Run
 

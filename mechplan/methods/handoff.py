@@ -17,7 +17,6 @@ from jaxtyping import Float, Int
 
 from mechplan.core.edits import patch
 from mechplan.core.errors import warn
-from mechplan.core.folder import Folder, Out
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.report import Report
@@ -25,6 +24,7 @@ from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import resid
 from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.core.store.folder import Folder, Out
 from mechplan.engine.run import Run
 from mechplan.methods import handoff_report
 from mechplan.methods.analysis import analysis

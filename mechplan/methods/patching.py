@@ -10,7 +10,6 @@ import numpy as np
 
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief
-from mechplan.core.folder import Out
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, Span, as_span
@@ -18,6 +17,7 @@ from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site, head, resid
 from mechplan.core.stats import split
+from mechplan.core.store.folder import Out
 from mechplan.engine.run import Run
 
 Head = tuple[int, int]

@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.folder import Out
 from mechplan.core.metrics import Answers, Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import FINAL, LOGITS, Site, attn_out, final, head, key, mlp_in, mlp_out, query, resid, value
+from mechplan.core.store.folder import Out
 from mechplan.engine.run import Run
 from mechplan.methods.patching import Align, chosen_layers, paired_runs
 

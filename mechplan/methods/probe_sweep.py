@@ -12,13 +12,13 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mechplan import views
-from mechplan.core.folder import Out, Piece
 from mechplan.core.positions import Position, as_span
 from mechplan.core.prompts import one_each
 from mechplan.core.report import Report
 from mechplan.core.result import Result
 from mechplan.core.sites import Site, resid
 from mechplan.core.stats import Bootstrap, Estimate, split, with_intervals
+from mechplan.core.store.folder import Out, Piece
 from mechplan.engine.run import Run
 from mechplan.methods.analysis import analysis
 from mechplan.methods.patching import chosen_layers

@@ -20,9 +20,9 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.utils.class_weight import compute_sample_weight
 
 from mechplan.core.errors import InputError, brief
-from mechplan.core.folder import read_tensors, write_tensors
 from mechplan.core.sites import Site
-from mechplan.engine.adapter import adapt
+from mechplan.core.store.folder import read_tensors, write_tensors
+from mechplan.engine.models.adapter import adapt
 from mechplan.engine.run import Run
 
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ import torch
 
 from mechplan import organisms
 from mechplan.core.errors import InputError
-from mechplan.engine.load import ORGANISM, choose_device, choose_dtype, locate, read_config
+from mechplan.engine.models.load import ORGANISM, choose_device, choose_dtype, locate, read_config
 
 
 @dataclass(frozen=True)

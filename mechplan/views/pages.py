@@ -10,7 +10,7 @@ from functools import cache
 from importlib import resources, util
 from pathlib import Path
 
-from mechplan.core.files import plain
+from mechplan.core.store.files import plain
 from mechplan.views.blocks import Block
 
 # Located without importing: circuitsvis imports torch, and drawing a report needs no model.

@@ -10,8 +10,8 @@ import tiny
 
 from mechplan.cli import options
 from mechplan.cli.main import main
-from mechplan.core.files import MAX_BYTES
-from mechplan.core.folder import Folder
+from mechplan.core.store.files import MAX_BYTES
+from mechplan.core.store.folder import Folder
 
 COMMANDS = ["handoff", "discover", "rhyme", "reasoning", "belief", "probe", "memory"]
 

@@ -59,7 +59,7 @@ def test_a_verdict_of_cannot_do_task_exits_with_0(tiny_folder, tmp_path):
 KILLED = """
 import os, signal, sys
 from mechplan.cli.main import main
-from mechplan.core.folder import Folder
+from mechplan.core.store.folder import Folder
 save, saved = Folder.save, []
 def save_then_die(*arguments):
     save(*arguments)

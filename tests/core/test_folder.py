@@ -12,9 +12,9 @@ import tiny
 import torch
 
 import mechplan as mp
-from mechplan.core import lock
-from mechplan.core.fingerprint import fingerprint
-from mechplan.core.folder import open_folder
+from mechplan.core.store import lock
+from mechplan.core.store.fingerprint import fingerprint
+from mechplan.core.store.folder import open_folder
 from mechplan.engine import sweep
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
@@ -95,7 +95,7 @@ def test_someone_elses_files_are_not_overwritten(tmp_path):
 
 HOLD = """
 import pathlib, sys
-from mechplan.core.lock import Lock
+from mechplan.core.store.lock import Lock
 Lock(pathlib.Path(sys.argv[1])).acquire()
 print()
 input()

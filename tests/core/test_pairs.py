@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mechplan as mp
-from mechplan.core import files
+from mechplan.core.store import files
 
 HEADER = ["base", "donor", "base_answer", "donor_answer"]
 ROWS = [

@@ -19,18 +19,18 @@ import tiny
 import torch
 
 import mechplan as mp
-from mechplan.core.folder import Folder
-from mechplan.engine import pool
-from mechplan.engine.adapter import adapt
-from mechplan.engine.cluster import shares
+from mechplan.core.store.folder import Folder
+from mechplan.engine.cluster import pool
+from mechplan.engine.cluster.connection import shares
+from mechplan.engine.cluster.worker import Recipe, Worker, packed_model, packed_task
+from mechplan.engine.models.adapter import adapt
 from mechplan.engine.pieces import complete
-from mechplan.engine.worker import Recipe, Worker, packed_model, packed_task
 
 pytest.importorskip("ray")
 TWO = mp.Runtime(workers=2)
 HEAD = """
 import sys, mechplan as mp
-from mechplan.engine.cluster import connected
+from mechplan.engine.cluster.connection import connected
 with connected(mp.Runtime(workers=1), 0) as cluster:
     print(cluster.ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()

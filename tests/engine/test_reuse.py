@@ -10,7 +10,7 @@ import tiny
 import torch
 
 import mechplan as mp
-from mechplan.engine.budget import Budget
+from mechplan.engine.planning.budget import Budget
 
 
 @contextmanager

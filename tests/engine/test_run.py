@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import mechplan as mp
-from mechplan.engine.sampling import choose
+from mechplan.engine.executors.sampling import choose
 
 SITE = mp.resid(1, "target")
 

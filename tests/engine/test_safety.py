@@ -7,7 +7,7 @@ import torch
 from transformer_lens.hook_points import HookPoint
 
 import mechplan as mp
-from mechplan.engine.adapter import Adapter
+from mechplan.engine.models.adapter import Adapter
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechplan.core.folder import Piece
 from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.core.store.folder import Piece
 from mechplan.studies.belief import along
 from mechplan.studies.belief.reported import GREEDY, PROBABILITIES, SAMPLES, SCORINGS, Ask, Interview
 from mechplan.studies.belief.stage import Stage

@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.stats import entropy
 
 import mechplan as mp
-from mechplan.core.folder import Piece
+from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
 from mechplan.studies.belief.visits import in_pieces
 from mechplan.studies.reasoning.agent import PROMPTS_AT_ONCE, Agent, forced

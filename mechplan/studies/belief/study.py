@@ -16,8 +16,8 @@ import pandas as pd
 
 import mechplan as mp
 from mechplan.core.errors import InputError, warn
-from mechplan.core.folder import Out
-from mechplan.core.tables import write_table
+from mechplan.core.store.folder import Out
+from mechplan.core.store.tables import write_table
 from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.studies.belief import decoding, questioning, report
 from mechplan.studies.belief.findings import Findings

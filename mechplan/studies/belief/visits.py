@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 import mechplan as mp
-from mechplan.core.folder import Piece
+from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
 from mechplan.methods.probes import read_features
 from mechplan.studies.belief.world import World

@@ -13,8 +13,8 @@ import numpy as np
 
 from mechplan.core.chat import Message
 from mechplan.core.errors import InputError, warn
-from mechplan.core.folder import Piece, read_tensors, write_tensors
 from mechplan.core.runtime import Runtime
+from mechplan.core.store.folder import Piece, read_tensors, write_tensors
 from mechplan.methods.probes import as_record, check_model, from_record, model_record
 from mechplan.studies.memory.conversation import Conversation
 from mechplan.studies.memory.features import Features

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from mechplan.core.chat import Message
 from mechplan.core.errors import InputError, require
-from mechplan.core.files import read_versioned, write_json
+from mechplan.core.store.files import read_versioned, write_json
 from mechplan.studies.memory.cache import Cache, cache_folder
 from mechplan.studies.memory.conversation import RECENT, counter, digest, joined, text_of
 from mechplan.studies.memory.trajectories import DecisionPoint

@@ -23,8 +23,8 @@ from tqdm.auto import tqdm
 import mechplan as mp
 from mechplan.core.chat import Message, render_chat
 from mechplan.core.errors import InputError
-from mechplan.core.fingerprint import weights_digest
-from mechplan.core.folder import read_tensors, write_tensors
+from mechplan.core.store.fingerprint import weights_digest
+from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.core.tokens import Tokens, common_prefix
 from mechplan.methods.analysis import Shape
 from mechplan.studies.memory.cache import Cache, cache_folder

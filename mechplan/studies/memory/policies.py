@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mechplan.core.folder import Piece
+from mechplan.core.store.folder import Piece
 from mechplan.studies.memory.controller import Controller, Policy, Selector, Summariser, Turn
 from mechplan.studies.memory.conversation import Count, tokens_in
 from mechplan.studies.memory.evidence import identifiers_in

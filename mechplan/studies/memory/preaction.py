@@ -14,7 +14,7 @@ from typing import Any
 
 import mechplan as mp
 from mechplan.core.errors import InputError, warn
-from mechplan.core.folder import Out, Piece
+from mechplan.core.store.folder import Out, Piece
 from mechplan.methods.analysis import Analysis, analysis
 from mechplan.studies.memory import preaction_report
 from mechplan.studies.memory.bundle import NAME, Bundle, live, read_head

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from mechplan.core.folder import Piece
 from mechplan.core.stats import Estimate
+from mechplan.core.store.folder import Piece
 from mechplan.studies.memory.bundle import head_record
 from mechplan.studies.memory.contexts import Context
 from mechplan.studies.memory.features import POOLINGS

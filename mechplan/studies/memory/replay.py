@@ -17,7 +17,7 @@ from jaxtyping import Float
 
 import mechplan as mp
 from mechplan.core.errors import InputError, warn
-from mechplan.core.folder import Out
+from mechplan.core.store.folder import Out
 from mechplan.methods.analysis import analysis
 from mechplan.methods.probes import check_model, model_record
 from mechplan.studies.memory import replay_report

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from mechplan.core.chat import Message
 from mechplan.core.errors import InputError, brief
-from mechplan.core.files import parse_json, read_text
+from mechplan.core.store.files import parse_json, read_text
 from mechplan.studies.memory.conversation import Conversation, digest, text_of
 from mechplan.studies.memory.formats import normalise
 

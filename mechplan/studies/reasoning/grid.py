@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from mechplan.core.errors import InputError, brief
-from mechplan.core.files import read_text
+from mechplan.core.store.files import read_text
 from mechplan.studies.reasoning.environment import Planner
 
 Cell = tuple[int, int]  # (row, column), from the top left

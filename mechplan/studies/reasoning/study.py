@@ -18,8 +18,8 @@ import numpy as np
 import mechplan as mp
 from mechplan.core.chat import message_text
 from mechplan.core.errors import InputError, brief
-from mechplan.core.folder import Out
 from mechplan.core.stats import split
+from mechplan.core.store.folder import Out
 from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.studies.reasoning import hidden, report, text_edits, window_edits
 from mechplan.studies.reasoning.agent import Agent

@@ -16,7 +16,7 @@ from scipy.special import entr
 
 import mechplan as mp
 from mechplan.core.errors import InputError
-from mechplan.core.folder import Piece
+from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis, Shape
 from mechplan.studies.reasoning.agent import OPTIONS, Agent, Forced
 from mechplan.studies.reasoning.decisions import Decision

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.files import read_text
-from mechplan.core.tables import read_table
+from mechplan.core.store.files import read_text
+from mechplan.core.store.tables import read_table
 from mechplan.studies.rhyme import judge, verse
 
 PAIRS = 48

@@ -8,8 +8,8 @@ import numpy as np
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.folder import Piece
 from mechplan.core.stats import Bootstrap, split
+from mechplan.core.store.folder import Piece
 from mechplan.methods.probes import Probe
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.sections import Section, Study, by_name

@@ -13,8 +13,8 @@ from jaxtyping import Float, Int
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.folder import Piece
 from mechplan.core.stats import Bootstrap, Estimate, split
+from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Shape
 from mechplan.methods.probes import Probe, read_features
 from mechplan.studies.rhyme import judge, lookahead

@@ -9,8 +9,8 @@ from typing import Any
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.folder import Piece
 from mechplan.core.stats import Estimate
+from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
 from mechplan.methods.handoff import Handoff, HandoffSearch
 from mechplan.methods.samples import generate_each

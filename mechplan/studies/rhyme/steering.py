@@ -12,8 +12,8 @@ from jaxtyping import Float
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.folder import Piece
 from mechplan.core.stats import Bootstrap
+from mechplan.core.store.folder import Piece
 from mechplan.methods.probes import read_features
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.couplets import Couplet

@@ -15,8 +15,8 @@ from typing import Any, Literal
 
 import mechplan as mp
 from mechplan.core.errors import warn
-from mechplan.core.folder import Out
 from mechplan.core.result import FEW_EXAMPLES
+from mechplan.core.store.folder import Out
 from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.methods.handoff import Handoff, HandoffSearch
 from mechplan.methods.handoff_confirm import sweep_and_confirm

@@ -9,8 +9,8 @@ import numpy as np
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.folder import Piece
 from mechplan.core.stats import Bootstrap
+from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet

@@ -11,7 +11,7 @@ import torch
 from conversations import word_counts
 
 import mechplan as mp
-from mechplan.core.folder import read_tensors
+from mechplan.core.store.folder import read_tensors
 from mechplan.studies.memory import Similarity, generate_runs, read_trajectories
 from mechplan.studies.memory.contexts import (
     Points,

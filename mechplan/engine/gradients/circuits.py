@@ -14,10 +14,10 @@ from torch import Tensor
 from mechplan.core.edges import Circuit, EdgeGraph, Stage
 from mechplan.core.metrics import Metric
 from mechplan.core.sites import logits
-from mechplan.engine.batches import Batch, Finals, in_batches
-from mechplan.engine.gradients import INPUT, sender_spots
-from mechplan.engine.safety import TOLERANCE
-from mechplan.engine.wiring import Spot, Wiring, unsupported
+from mechplan.engine.executors.self_check import TOLERANCE
+from mechplan.engine.gradients.estimates import INPUT, sender_spots
+from mechplan.engine.gradients.passes import Batch, Finals, in_batches
+from mechplan.engine.models.wiring import Spot, Wiring, unsupported
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run

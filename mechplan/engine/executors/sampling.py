@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.metrics import Sample, Sampling
-from mechplan.engine.graph import Generation
+from mechplan.engine.planning.graph import Generation
 from mechplan.engine.session import Overflow, Session
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from mechplan.core.sites import LOGITS
 from mechplan.core.tokens import Tokens
-from mechplan.engine.fast import narrowed
-from mechplan.engine.graph import Graph
-from mechplan.engine.hooks import Row, Visit, as_hooks, check_fired, visits
-from mechplan.engine.jobs import Job, Tap
-from mechplan.engine.plan import waves
-from mechplan.engine.sampling import Draft, collect, drafts
+from mechplan.engine.executors.fast import narrowed
+from mechplan.engine.executors.hooks import Row, Visit, as_hooks, check_fired, visits
+from mechplan.engine.executors.sampling import Draft, collect, drafts
+from mechplan.engine.planning.graph import Graph
+from mechplan.engine.planning.jobs import Job, Tap
+from mechplan.engine.planning.plan import waves
 from mechplan.engine.session import Session
 
 

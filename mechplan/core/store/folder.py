@@ -15,9 +15,9 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from mechplan.core.errors import InputError
-from mechplan.core.files import check_version, parse_json, plain, read_versioned, write_atomic, write_json
-from mechplan.core.fingerprint import fingerprint
-from mechplan.core.lock import Lock
+from mechplan.core.store.files import check_version, parse_json, plain, read_versioned, write_atomic, write_json
+from mechplan.core.store.fingerprint import fingerprint
+from mechplan.core.store.lock import Lock
 
 FORMAT_VERSION = 1
 OUTPUTS = ("pieces", "summary.json", "report.json", "report.html", "result.safetensors", "circuit.json")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mechplan.core.errors import InputError, brief
-from mechplan.core.files import MAX_BYTES, parse_json, read_text, write_atomic
+from mechplan.core.store.files import MAX_BYTES, parse_json, read_text, write_atomic
 
 if TYPE_CHECKING:
     import pandas as pd

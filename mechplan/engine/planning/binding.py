@@ -15,11 +15,11 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.positions import AbsentPosition, Span
 from mechplan.core.sites import Site, Source
 from mechplan.core.tokens import Example, common_prefix
-from mechplan.engine.jobs import ENDLESS, Change, Feed
-from mechplan.engine.survey import Point
+from mechplan.engine.models.survey import Point
+from mechplan.engine.planning.jobs import ENDLESS, Change, Feed
 
 if TYPE_CHECKING:
-    from mechplan.engine.graph import Graph
+    from mechplan.engine.planning.graph import Graph
     from mechplan.engine.run import Run
 
 

@@ -14,10 +14,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from mechplan.engine.adapter import Adapter, wrapped
-from mechplan.engine.hooks import Row, Visit, as_hooks, check_fired, visits
-from mechplan.engine.past import Past
-from mechplan.engine.survey import Point, Survey
+from mechplan.engine.executors.caches import Past
+from mechplan.engine.executors.hooks import Row, Visit, as_hooks, check_fired, visits
+from mechplan.engine.models.adapter import Adapter, wrapped
+from mechplan.engine.models.survey import Point, Survey
 
 Entry = tuple[int, Float[Tensor, "pos width"] | None]  # a row's first layer, and the residual that enters it
 

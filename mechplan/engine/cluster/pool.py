@@ -10,10 +10,10 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.folder import Piece
-from mechplan.engine.cluster import connected
+from mechplan.core.store.folder import Piece
+from mechplan.engine.cluster.connection import connected
+from mechplan.engine.cluster.worker import Outcome, Recipe, Worker, digest, packed_model, packed_task
 from mechplan.engine.session import Session
-from mechplan.engine.worker import Outcome, Recipe, Worker, digest, packed_model, packed_task
 
 Tasks = Mapping[str, Callable[[], Piece]]
 MOST_DEATHS = 3  # on one piece, or while loading, before the run stops

@@ -11,14 +11,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.sites import LOGITS
-from mechplan.engine.budget import release_freed
-from mechplan.engine.forward import Entry, forward
-from mechplan.engine.graph import Graph
-from mechplan.engine.hooks import Row
-from mechplan.engine.jobs import Job, Read, Tap
-from mechplan.engine.past import Past, State
-from mechplan.engine.plan import Plan, waves
-from mechplan.engine.sampling import Draft, collect, drafts
+from mechplan.engine.executors.caches import Past, State
+from mechplan.engine.executors.forward import Entry, forward
+from mechplan.engine.executors.hooks import Row
+from mechplan.engine.executors.sampling import Draft, collect, drafts
+from mechplan.engine.planning.budget import release_freed
+from mechplan.engine.planning.graph import Graph
+from mechplan.engine.planning.jobs import Job, Read, Tap
+from mechplan.engine.planning.plan import Plan, waves
 from mechplan.engine.session import Session
 
 

@@ -8,8 +8,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechplan.engine.adapter import Adapter, Hook
-from mechplan.engine.past import Past
+from mechplan.engine.executors.caches import Past
+from mechplan.engine.models.adapter import Adapter, Hook
 
 
 class HookedAdapter(Adapter):

@@ -11,8 +11,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.sites import Site, final
-from mechplan.engine.safety import TOLERANCE
-from mechplan.engine.wiring import Wiring, unsupported
+from mechplan.engine.executors.self_check import TOLERANCE
+from mechplan.engine.models.wiring import Wiring, unsupported
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run

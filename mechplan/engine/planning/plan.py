@@ -14,9 +14,9 @@ from collections.abc import Iterable, Sequence
 from mechplan.core.edits import patch
 from mechplan.core.sites import LOGITS, head, resid
 from mechplan.core.tokens import Tokens, common_prefix
-from mechplan.engine.graph import Graph
-from mechplan.engine.hooks import window
-from mechplan.engine.jobs import Change, Job, Read, Tap
+from mechplan.engine.executors.hooks import window
+from mechplan.engine.planning.graph import Graph
+from mechplan.engine.planning.jobs import Change, Job, Read, Tap
 
 SMALLEST_SAVING = 4  # tokens; sharing fewer costs more in passes than it saves
 AMPLE_SAVING = 64

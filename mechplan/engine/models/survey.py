@@ -15,7 +15,7 @@ import torch
 
 from mechplan.core.errors import InputError
 from mechplan.core.sites import FINAL, LOGITS, Site
-from mechplan.engine.adapter import Adapter, wrapped
+from mechplan.engine.models.adapter import Adapter, wrapped
 
 _ROWS = 2
 

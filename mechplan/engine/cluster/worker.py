@@ -18,12 +18,12 @@ import torch
 from torch import Tensor
 
 from mechplan.core.errors import InputError, MechplanWarning
-from mechplan.core.fingerprint import fingerprint
-from mechplan.core.folder import Folder, Piece
 from mechplan.core.runtime import Runtime
-from mechplan.engine.adapter import Adapter, adapt
-from mechplan.engine.load import ORGANISM, choose_device, load
-from mechplan.engine.safety import TOLERANCE
+from mechplan.core.store.fingerprint import fingerprint
+from mechplan.core.store.folder import Folder, Piece
+from mechplan.engine.executors.self_check import TOLERANCE
+from mechplan.engine.models.adapter import Adapter, adapt
+from mechplan.engine.models.load import ORGANISM, choose_device, load
 from mechplan.engine.session import FLAGS, Session
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

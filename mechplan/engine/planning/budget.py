@@ -13,8 +13,8 @@ import psutil
 import torch
 
 from mechplan.core.errors import InputError
-from mechplan.engine.adapter import Adapter
-from mechplan.engine.jobs import Job
+from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.planning.jobs import Job
 
 T = TypeVar("T")
 GB = 2**30

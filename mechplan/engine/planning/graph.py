@@ -14,8 +14,8 @@ from torch import Tensor
 from mechplan.core.metrics import Answers, Column, Readable, Sample, Sampling
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.tokens import Example, Tokens, common_prefix
-from mechplan.engine.binding import bind, partner, positions_of
-from mechplan.engine.jobs import ENDLESS, Change, Feed, Job, Read
+from mechplan.engine.planning.binding import bind, partner, positions_of
+from mechplan.engine.planning.jobs import ENDLESS, Change, Feed, Job, Read
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from mechplan.core.errors import InputError, brief
-from mechplan.engine.adapter import Hook
-from mechplan.engine.jobs import Change, Read, Tap
-from mechplan.engine.survey import Point, never_fires
+from mechplan.engine.models.adapter import Hook
+from mechplan.engine.models.survey import Point, never_fires
+from mechplan.engine.planning.jobs import Change, Read, Tap
 
 
 class Row(NamedTuple):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mechplan.core.edges import EdgeGraph
 from mechplan.core.errors import InputError
-from mechplan.engine.adapter import wrapped
+from mechplan.engine.models.adapter import wrapped
 from mechplan.engine.session import Session
 
 Stream = Float[Tensor, "... width"]

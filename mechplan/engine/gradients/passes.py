@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -16,17 +16,11 @@ from torch import Tensor
 
 from mechplan.core.errors import InputError, brief
 from mechplan.core.metrics import Answers, Column, Metric, Readable
-from mechplan.core.sites import FINAL, LOGITS, Site, Source, final, mlp_out
+from mechplan.core.sites import FINAL, LOGITS, Site, Source, final
 from mechplan.core.tokens import Example, Tokens, common_prefix
-from mechplan.engine import fast
-from mechplan.engine.execute import Request, execute
-from mechplan.engine.forward import forward
-from mechplan.engine.hooks import Row
-from mechplan.engine.jobs import Job, Read, Tap
-from mechplan.engine.past import Past, State
+from mechplan.engine.executors.prefixed import Prefixed, can_reuse
+from mechplan.engine.models.wiring import Spot, Watchers, Wiring
 from mechplan.engine.session import Session
-from mechplan.engine.sweep import as_float32
-from mechplan.engine.wiring import Spot, Watchers, Wiring
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -71,7 +65,7 @@ def in_batches(
     session = base.session
     found: dict[int, np.ndarray] = {}
     session.refresh()
-    wiring, reuse = Wiring(session), _reuses(base)
+    wiring, reuse = Wiring(session), can_reuse(base)
     lines = [_lines(pair, base.examples[pair], donor.examples[pair], metric, reuse) for pair in range(len(base))]
 
     def run(pairs: Sequence[int]) -> None:
@@ -98,10 +92,11 @@ class Batch:
     def __init__(self, wiring: Wiring, base: Run, metric: Metric, lines: Sequence[Line], reuse: bool):
         self.wiring, self.session, self.base, self.metric, self.lines = wiring, base.session, base, metric, lines
         self.pairs = list(dict.fromkeys(line.pair for line in lines))
-        self._prefixes = _states(self.session, [line.base[: line.start] for line in lines]) if reuse else None
+        self._prefixes = Prefixed(self.session, [line.base[: line.start] for line in lines]) if reuse else None
         fixed = [read for read in metric.reads if isinstance(read, Column | Source)]
-        replies = execute(self.session, [Request(base, pair, fixed) for pair in self.pairs if fixed])
-        self._fixed = {pair: as_float32(x.values or ()) for pair, x in zip(self.pairs, replies, strict=False)}
+        own = base.subset(self.pairs), metric.subset(self.pairs)
+        values = own[0].stream(*(x for x in own[1].reads if isinstance(x, Column | Source))) if fixed else ()
+        self._fixed = dict(zip(self.pairs, values, strict=False))
 
     def run(self, watchers: Watchers, donor: bool = False) -> Finals:
         tokens = [(line.donor if donor else line.base)[line.start :] for line in self.lines]
@@ -119,24 +114,9 @@ class Batch:
             self.session.adapter.logits(padded)
         return [seen[0][number, line.scored : len(line.base)] for number, line in enumerate(self.lines)]
 
-    def _after(self, prefixes: Sequence[State | None], tokens: Sequence[Tokens]) -> Finals:
-        adapter, survey = self.session.adapter, self.session.survey
-        past = Past([(state, line.start) for state, line in zip(prefixes, self.lines, strict=True)], keep=False)
-        reads = [Read(survey.final, None, range(line.scored, len(line.base)), 0) for line in self.lines]
-        # Reading the last MLP keeps the engine from running it on a few positions alone, which watchers would see.
-        mlps = [self.session.point(mlp_out(adapter.layers - 1))] if self.wiring.has_mlps else []
-        rows = [
-            Row(
-                (),
-                [_tap(read), *(_tap(Read(x, None, read.positions, 0)) for x in mlps)],
-                line.start,
-                len(line.base),
-                pad,
-            )
-            for read, line, pad in zip(reads, self.lines, past.pads, strict=True)
-        ]
-        forward(adapter, survey, tokens, rows, [(0, None)] * len(rows), past, adapter.layers)
-        return [read.value for read in reads]
+    def _after(self, prefixes: Prefixed, tokens: Sequence[Tokens]) -> Finals:
+        states = prefixes.run(tokens)
+        return [states[n, line.scored - line.start : len(line.base) - line.start] for n, line in enumerate(self.lines)]
 
     def by_pair(self, values: Float[Tensor, "line ..."]) -> Float[Tensor, "pair ..."]:
         owners = torch.tensor([self.pairs.index(line.pair) for line in self.lines], device=values.device)
@@ -177,10 +157,6 @@ class Batch:
         ).cpu()
 
 
-def _tap(read: Read) -> Tap:
-    return Tap(read, read.point, read.positions)
-
-
 def _options(example: Example, reads: Iterable[Readable]) -> list[Tokens]:
     names = [name for read in reads if isinstance(read, Answers) for name in read.columns]
     return [option for name in names for option in example.answers(name)]
@@ -206,20 +182,3 @@ def _room(session: Session, lines: Sequence[Sequence[Line]], reuse: bool) -> int
     each_layer = budget.row_bytes(width, total, keep=False) + 4 * width * adapter.cfg.d_model * (adapter.heads + 8)
     rows = min(budget.rows(adapter.layers * each_layer + total * session.state_bytes), budget.tokens // width)
     return max(1, rows // max(map(len, lines)))
-
-
-def _reuses(run: Run) -> bool:
-    """Whether the engine trusts this model with cached keys and values, as shown by the executor that it picks."""
-    session = run.session
-    earlier, session.executors = session.executors, set()
-    run.on([run.examples[0].tokens[:1]]).read(final())
-    reuse = session.executors == {"fast"} and not session.adapter.recurrent_layers
-    session.executors = earlier | {"fast" if reuse else "plain"}
-    return reuse
-
-
-def _states(session: Session, prefixes: Sequence[Tokens]) -> list[State | None]:
-    jobs: dict[Tokens, Any] = {tokens: Job(tokens, "", stop=len(tokens), keep=True) for tokens in prefixes if tokens}
-    for batch in session.budget.pack(list(jobs.values())):
-        fast.run_batch(session, session.adapter.layers - 1, batch)
-    return [jobs[tokens].state if tokens else None for tokens in prefixes]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from mechplan.core.edits import Edit
 from mechplan.core.tokens import Example, Tokens
-from mechplan.engine.past import State
-from mechplan.engine.survey import Point
+from mechplan.engine.executors.caches import State
+from mechplan.engine.models.survey import Point
 
 ENDLESS = 2**40
 

@@ -15,8 +15,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.edges import EdgeGraph, Stage
-from mechplan.engine.batches import Batch
-from mechplan.engine.wiring import Spot, Wiring
+from mechplan.engine.gradients.passes import Batch
+from mechplan.engine.models.wiring import Spot, Wiring
 
 INPUT = ("resid", 0)
 

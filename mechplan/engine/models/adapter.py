@@ -13,9 +13,9 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from mechplan.core.errors import InputError, brief
-from mechplan.core.fingerprint import weights_digest
+from mechplan.core.store.fingerprint import weights_digest
 from mechplan.core.tokens import Encoder
-from mechplan.engine.past import Past
+from mechplan.engine.executors.caches import Past
 
 Hook = tuple[str, Callable[..., Any]]
 
@@ -172,8 +172,8 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
 
 
 def adapt(model: Any) -> Adapter:
-    from mechplan.engine.bridge import BridgeAdapter
-    from mechplan.engine.hooked import HookedAdapter
+    from mechplan.engine.models.bridge import BridgeAdapter
+    from mechplan.engine.models.hooked import HookedAdapter
 
     classes = {cls.__name__ for cls in type(model).__mro__}
     if "TransformerBridge" in classes:

@@ -14,7 +14,7 @@ from mechplan.core.edits import patch
 from mechplan.core.metrics import Readable
 from mechplan.core.prompts import Prompts
 from mechplan.core.sites import FINAL, head, logits, resid
-from mechplan.engine.adapter import Adapter
+from mechplan.engine.models.adapter import Adapter
 from mechplan.engine.session import Overflow
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 from transformers.pytorch_utils import Conv1D
 
-from mechplan.engine.adapter import Adapter, Hook
-from mechplan.engine.past import Past
+from mechplan.engine.executors.caches import Past
+from mechplan.engine.models.adapter import Adapter, Hook
 
 
 class BridgeAdapter(Adapter):

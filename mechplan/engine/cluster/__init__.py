@@ -1,0 +1,1 @@
+"""Running pieces of work on Ray."""

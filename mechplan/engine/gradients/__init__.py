@@ -1,0 +1,1 @@
+"""Passes under watchers: gradient estimates, circuits of edges and direct attribution."""

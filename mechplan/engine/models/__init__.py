@@ -1,0 +1,1 @@
+"""Loading a model, and all that the engine knows of its insides."""
