@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -25,6 +25,9 @@ class Edit:
     `run.at(site)`, a number, a tensor, or a list with one tensor for each example.
     `pointwise=True` promises that `fn` treats each position apart, so the engine may skip some.
     `align="last"` lines a source's span up with the site's at their ends, where their lengths differ.
+
+    With `batched=True`, `fn` gets a block of examples whose slices have one shape, stacked on a first
+    axis. So are the sources that differ by example, with as many axes as the block; the others come as they are.
     """
 
     site: Site
@@ -32,6 +35,7 @@ class Edit:
     sources: tuple[Any, ...]
     pointwise: bool
     align: Literal["last"] | None
+    batched: bool
 
     def __init__(
         self,
@@ -40,6 +44,7 @@ class Edit:
         *sources: Any,
         pointwise: bool = False,
         align: Literal["last"] | None = None,
+        batched: bool = False,
     ):
         if not isinstance(site, Site) or not callable(fn):
             raise InputError(f"An edit takes a site and a function: found {brief(site)} and {brief(fn)}.")
@@ -47,7 +52,21 @@ class Edit:
             raise InputError("The logits can be read, not edited. Edit final(), the state just before them.")
         if align not in (None, "last"):
             raise InputError(f'align is "last" or None: found {brief(align)}.')
-        vars(self).update(site=site, fn=fn, sources=sources, pointwise=pointwise, align=align)
+        vars(self).update(site=site, fn=fn, sources=sources, pointwise=pointwise, align=align, batched=bool(batched))
+
+    def _identity(self) -> dict[str, Any]:
+        # Runs that were saved before there was `batched` keep their identity.
+        released = {name: getattr(self, name) for name in ("site", "fn", "sources", "pointwise", "align")}
+        return released | ({"batched": True} if self.batched else {})
+
+    @property
+    def kind(self) -> Hashable | None:
+        """Equal for built-in edits that are one function, which can then serve all their tokens at once."""
+        if self.fn is _replace:
+            return _replace
+        if isinstance(self.fn, partial) and self.fn.func is _add:
+            return _add, self.fn.keywords["strength"]
+        return self.fn if self.copies else None
 
     @property
     def copies(self) -> bool:

@@ -77,21 +77,41 @@ class Metric:
     """`fn(*values)` gives one number for one example, from what `reads` names.
 
     A site gives its slice in float32, `answers(...)` log-probabilities, `column(name)` the
-    example's entry, and a `Sampling` the list of generated texts.
+    example's entry, and a `Sampling` the list of generated texts. The tensors all lie on
+    `run.tokens.device` if any read is a site, and else on the CPU.
+
+    With `batched=True`, `fn` gets a block of examples and returns a number for each. Every value
+    then has a first axis for examples: tensors are stacked, and other values listed. A block is
+    never padded, and may hold examples in any order, from several cells of a sweep.
     """
 
     fn: Callable[..., Any]
     reads: tuple[Readable, ...]
     name: str
+    batched: bool
 
-    def __init__(self, fn: Callable[..., Any], *reads: Readable, name: str | None = None):
+    def __init__(self, fn: Callable[..., Any], *reads: Readable, name: str | None = None, batched: bool = False):
         if not callable(fn) or not reads or not all(isinstance(read, Readable) for read in reads):
             raise InputError(
                 f"A metric takes a function, then what it reads: found {brief(fn)} and {brief(reads)}. "
                 "For example Metric(lambda x: x[-1].norm(), resid(8))."
             )
         named = name or getattr(fn, "__name__", "metric").replace("<lambda>", "metric")
-        vars(self).update(fn=fn, reads=reads, name=named)
+        vars(self).update(fn=fn, reads=reads, name=named, batched=bool(batched))
+
+    def _identity(self) -> dict[str, Any]:
+        # Runs that were saved before there was `batched` keep their identity.
+        return {"fn": self.fn, "reads": self.reads, "name": self.name} | ({"batched": True} if self.batched else {})
+
+    @property
+    def on_blocks(self) -> Callable[..., Any] | None:
+        """The function for a block of examples, where there is one."""
+        inner = getattr(self.fn, "func", self.fn)
+        if self.batched or inner in (_difference, _total, _mass, _divergence):
+            return self.fn
+        if inner is torch.logsumexp and getattr(self.fn, "keywords", None) == {"dim": 0}:
+            return partial(torch.logsumexp, dim=1)
+        return None
 
     def subset(self, which: Iterable[int]) -> Metric:
         """The metric for `run.subset(which)`: any other run that it reads is cut to match."""
@@ -101,7 +121,7 @@ class Metric:
                 return Source(read.run.subset(which), read.site)
             return read
 
-        return Metric(self.fn, *map(cut, self.reads), name=self.name)
+        return Metric(self.fn, *map(cut, self.reads), name=self.name, batched=self.batched)
 
 
 def column(name: str) -> Column:
@@ -139,24 +159,25 @@ def kl(reference: Run) -> Metric:
     return Metric(_divergence, logits(), Source(reference, logits()), name="KL from the reference")
 
 
-def _difference(scores: Float[Tensor, "answer"]) -> Tensor:
-    if len(scores) != 2:
+def _difference(scores: Float[Tensor, "*example answer"]) -> Tensor:
+    if scores.shape[-1] != 2:
         raise InputError(
-            f"logit_diff compares two answers, and its columns hold {len(scores)}. Use token_mass for lists."
+            f"logit_diff compares two answers, and its columns hold {scores.shape[-1]}. Use token_mass for lists."
         )
-    return scores[0] - scores[1]
+    return scores[..., 0] - scores[..., 1]
 
 
-def _total(scores: Float[Tensor, "answer"]) -> Tensor:
-    return scores.exp().sum()
+def _total(scores: Float[Tensor, "*example answer"]) -> Tensor:
+    return scores.exp().sum(-1)
 
 
-def _mass(scores: Float[Tensor, "pos vocab"], ids: list[int]) -> Tensor:
+def _mass(scores: Float[Tensor, "*example pos vocab"], ids: list[int]) -> Tensor:
     if not ids or ids[0] < 0 or ids[-1] >= scores.shape[-1]:
         raise InputError(f"token_mass takes ids from 0 to {scores.shape[-1] - 1}: found {brief(ids)}.")
-    return scores[-1].softmax(-1)[ids].sum()
+    return scores[..., -1, :].softmax(-1)[..., ids].sum(-1)
 
 
-def _divergence(scores: Float[Tensor, "pos vocab"], reference: Float[Tensor, "pos vocab"]) -> Tensor:
-    ours, theirs = scores[-1].log_softmax(-1), reference[-1].log_softmax(-1)
-    return (theirs.exp() * (theirs - ours)).sum()
+def _divergence(scores: Float[Tensor, "*example pos vocab"], reference: Float[Tensor, "*example pos vocab"]) -> Tensor:
+    ours = scores[..., -1, :].log_softmax(-1)
+    theirs = reference[..., -1, :].log_softmax(-1)
+    return (theirs.exp() * (theirs - ours)).sum(-1)

@@ -12,6 +12,7 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example
 from mechplan.engine.models.adapter import Adapter, adapt
+from mechplan.engine.models.precision import measured
 from mechplan.engine.models.survey import Point, Survey
 from mechplan.engine.planning.budget import Budget, state_bytes
 from mechplan.engine.planning.jobs import Job
@@ -37,9 +38,10 @@ class Session:
 
     @cached_property
     def survey(self) -> Survey:
-        signature = _signature(self.adapter)
+        precision = measured(self.adapter.dtype, self.adapter.device)
+        signature = (*_signature(self.adapter), precision)
         if _SURVEYS.get(self.adapter.model, (None,))[0] != signature:
-            _SURVEYS[self.adapter.model] = signature, Survey(self.adapter)
+            _SURVEYS[self.adapter.model] = signature, Survey(self.adapter, precision)
         return _SURVEYS[self.adapter.model][1]
 
     def refresh(self) -> None:

@@ -36,5 +36,7 @@ def _placed(placed: Placed, run: Run, which: Sequence[int], done: dict[Run, Run]
         return [given[i] for i in which] if each else given
 
     edit = placed.edit
-    narrowed = Edit(edit.site, edit.fn, *map(cut, edit.sources), pointwise=edit.pointwise, align=edit.align)
+    narrowed = Edit(
+        edit.site, edit.fn, *map(cut, edit.sources), pointwise=edit.pointwise, align=edit.align, batched=edit.batched
+    )
     return Placed(narrowed, tuple(placed.examples[i] for i in which))

@@ -50,7 +50,7 @@ def self_check(run: Run, answer: Callable[[Sequence[Run], Sequence[Readable], bo
     except Exception as error:  # an unknown architecture may fail in any way
         return f"the fast executor failed its self-check on this model ({type(error).__name__}: {error})"
     difference = float((quick - whole).square().mean().sqrt() / whole.std().clamp(min=1e-6))
-    if difference > TOLERANCE.get(adapter.dtype, 1e-3):
+    if difference > run.session.survey.tolerance:
         return (
             f"the fast executor failed its self-check on this model (logits differ by {difference:.2g} of their spread)"
         )

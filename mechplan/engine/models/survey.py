@@ -16,6 +16,7 @@ import torch
 from mechplan.core.errors import InputError
 from mechplan.core.sites import FINAL, LOGITS, Site
 from mechplan.engine.models.adapter import Adapter, wrapped
+from mechplan.engine.models.precision import Precision
 
 _ROWS = 2
 
@@ -40,7 +41,10 @@ class Point:
 class Survey:
     """A model's hook points. It holds no reference to the model."""
 
-    def __init__(self, adapter: Adapter):
+    def __init__(self, adapter: Adapter, precision: Precision):
+        self.precision = precision
+        self.rounding = precision.rounding
+        self.tolerance = precision.tolerance
         self.layers = adapter.layers
         self.names = set(adapter.points)
         self.points = _survey(adapter)
