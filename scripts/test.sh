@@ -24,5 +24,8 @@ if [[ " $* " == *" --slow "* ]]; then
         TQDM_DISABLE=1 xargs -n 1 -P 2 python -c 'import sys, mechplan.organisms as o; o.folder(sys.argv[1])'
 fi
 
+echo "The pretend GPU"
+pytest -q -n 2 --dist worksteal tests/gpu "$@"
+
 echo "TransformerLens 4"
 pytest -q -n 2 --dist worksteal --durations 15 "$@"

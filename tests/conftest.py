@@ -13,6 +13,8 @@ settings.register_profile("quick", deadline=None, derandomize=True, max_examples
 settings.load_profile("quick")
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+# The pretend GPU can't be unregistered, so its tests run only when named: pytest tests/gpu
+collect_ignore = ["gpu"]
 
 
 def pytest_addoption(parser):

@@ -79,6 +79,11 @@ def save(family, folder, words=None, **changes):
     return folder
 
 
+def save_shaped(layers, heads, folder):
+    """A GPT-2 with a real model's numbers of layers and heads, each head 2 wide."""
+    return save("gpt2", folder, n_layer=layers, n_head=heads, n_embd=2 * heads)
+
+
 def _multimodal(text_config):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision = hf.SiglipVisionConfig(**sizes, image_size=28, patch_size=14)
