@@ -15,8 +15,9 @@ import xarray as xr
 from jaxtyping import Float
 
 from mechplan import views
+from mechplan.core import cells
 from mechplan.core.errors import InputError, warn
-from mechplan.core.stats import Bootstrap, Estimate, mean_ratio, nanmean
+from mechplan.core.stats import Bootstrap, Estimate, nanmean
 from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.core.store.tables import write_table
 
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 FILE_NAME = "result.safetensors"
 SMALLEST_GAP = 1e-6
 FEW_EXAMPLES = 10
-BLOCK_CELLS = 1024
+PRINTED_CELLS = 8
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,31 +61,11 @@ class Result:
     @cached_property
     def estimate(self) -> Estimate:
         """The effect and its bounds, as plain arrays or numbers."""
-        return Estimate(*(part.reshape(self.values.shape[:-1])[()] for part in self._estimates(slice(None))))
-
-    def _estimates(self, cells: Any) -> Float[np.ndarray, "3 cell"]:
-        """Bootstrapped a block at a time: a map of edges may have millions of cells."""
-        bootstrap = Bootstrap(
-            self.provenance.get("groups") or self.values.sizes["example"], self.provenance.get("seed", 0)
-        )
-        changes = self._changes().reshape(-1, self.values.sizes["example"])[cells]
-        found, measured = np.full((3, len(changes)), np.nan), np.flatnonzero(np.isfinite(changes).any(-1))
-        for first in range(0, len(measured), BLOCK_CELLS):
-            block = measured[first : first + BLOCK_CELLS]
-            found[:, block] = bootstrap.ratio(changes[block], self._gaps())
-        return found
-
-    def _changes(self) -> Float[np.ndarray, "*cell example"]:
-        return self.values.values - (0 if self.base is None else self.base.values)
-
-    def _gaps(self) -> Float[np.ndarray, "example"]:
-        if self.base is None or self.donor is None:
-            return np.ones(self.values.sizes["example"])
-        return self.donor.values - self.base.values
+        return Estimate(*(part.reshape(self.values.shape[:-1])[()] for part in cells.estimates(self)))
 
     @property
     def effect(self) -> xr.DataArray:
-        return self._labelled(mean_ratio(self._changes(), self._gaps())).rename("effect")
+        return self._labelled(cells.effects(self).reshape(self.values.shape[:-1])).rename("effect")
 
     @property
     def interval(self) -> xr.DataArray:
@@ -119,8 +100,8 @@ class Result:
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Result:
-        """Open what `save`, or a sweep's `out=`, wrote. No model is needed."""
-        held = read_tensors(_file(path), FORMAT_VERSION)
+        """Open what `save`, or a sweep's `out=`, wrote. No model is needed. Large `values` are mapped from the file."""
+        held = read_tensors(_file(path), FORMAT_VERSION, mapped=True)
         if not {"values", "axes", "provenance"} <= held.keys():
             raise InputError(f"{path} is not a saved result. Give the file that Result.save wrote.")
         return cls.from_arrays(
@@ -128,13 +109,11 @@ class Result:
         )
 
     def __repr__(self) -> str:
-        sizes = np.abs(self.effect.values).ravel()
-        cells = np.argsort(-sizes, kind="stable")[: min(8, np.isfinite(sizes).sum())]
-        places = np.unravel_index(cells, self.values.shape[:-1]) if self.values.ndim > 1 else ()
-        table = {name: self.values[name].values[place] for name, place in zip(self.values.dims, places, strict=False)}
-        table |= dict(zip(("effect", "low", "high"), self._estimates(cells).round(3), strict=True))
-        rows = pd.DataFrame(table).to_string(index=False)
-        return f"{self.units}, {len(self.values.example)} examples; the largest:\n{rows}"
+        labels, found = cells.strongest(self, PRINTED_CELLS)
+        figures = dict(zip(("effect", "low", "high"), np.round(found, 3), strict=True))
+        rows = pd.DataFrame(labels | figures).to_string(index=False)
+        heading = f"{self.units}, {len(self.values.example)} examples; the largest:"
+        return "\n".join(filter(None, [heading, rows, cells.noise_words(self.provenance)]))
 
     def _repr_html_(self) -> str:
         return views.frame(views.draw(self))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
+from mechplan.core import cells
 from mechplan.core.errors import InputError, brief
 from mechplan.core.stats import Estimate
 from mechplan.views.blocks import Block, table, text
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 CONTROL = "#777777"
+# The most cells that are drawn whole. Beyond them a page is heavy, and can't be read.
+MOST_CELLS = {"bars": 500, "curve": 20_000, "heatmap": 80_000, "table": 5_000}
+STRONGEST_CELLS = 40
 _AXIS = {"gridcolor": "#e8e8e8", "zerolinecolor": "#999999", "automargin": True}
 
 
@@ -107,7 +112,7 @@ def heatmap(
 ) -> Block:
     """A map centred on zero. A cell that was not measured is grey; `bounds` show on hover."""
     xs, ys = ([label(value) for value in np.asarray(axis).tolist()] for axis in (columns, rows))
-    cells = go.Heatmap(
+    grid = go.Heatmap(
         z=np.asarray(values, dtype=float).tolist(),
         x=xs,
         y=ys,
@@ -121,7 +126,7 @@ def heatmap(
         hoverongaps=False,
     )
     bare = {"showgrid": False, "zeroline": False, "type": "category"}
-    plot = go.Figure(cells).update_layout(plot_bgcolor="#cccccc").update_xaxes(bare).update_yaxes(bare)
+    plot = go.Figure(grid).update_layout(plot_bgcolor="#cccccc").update_xaxes(bare).update_yaxes(bare)
     return figure(plot, title, x_title, y_title, height=min(800, max(300, 140 + 22 * len(ys))))
 
 
@@ -138,20 +143,50 @@ def draw(part: Any) -> list[Block]:
         return [figure(part)]
     if isinstance(part, dict) and "kind" in part:
         return [part]
-    if hasattr(part, "estimate"):
-        return [_result(part), text(_caption(part))]
+    if hasattr(type(part), "estimate"):  # asking the result itself would compute it
+        return _result(part)
     raise InputError(f"A report can draw results, text and plotly figures: found {brief(part)}.")
 
 
-def _result(result: Result) -> Block:
+def _result(result: Result) -> list[Block]:
+    if math.prod(result.values.shape[:-1]) <= MOST_CELLS[_form(result)]:
+        return [_whole(result), text(_caption(result))]
+    labels, found = cells.strongest(result, STRONGEST_CELLS)
+    edges = list(labels) in (["sender", "receiver"], ["edge"])
+    names = [_cell_name(dict(zip(labels, own, strict=True)), edges) for own in zip(*labels.values(), strict=True)]
+    figures = {name: found.at(number) for number, name in enumerate(names)}
+    words = (
+        f"Only the {len(names)} strongest {'edges' if edges else 'cells'} are drawn, since there are too many to show; "
+        "the result holds them all. Their intervals don't allow for that choice."
+    )
+    plot = bars(figures, title=result.provenance.get("title", ""), x_title=result.units)
+    return [plot, text(f"{words} {_caption(result)}")]
+
+
+def _cell_name(labels: Mapping[str, Any], is_edge: bool) -> str:
+    if is_edge:
+        return " → ".join(map(str, labels.values()))
+    return ", ".join(f"{axis} {value}" for axis, value in labels.items())
+
+
+def _form(result: Result) -> str:
+    names = result.values.dims[:-1]
+    if len(names) == 1:
+        return "bars" if isinstance(result.values[names[0]].values[0], str) else "curve"
+    return "heatmap" if len(names) == 2 else "table"
+
+
+def _whole(result: Result) -> Block:
     names = [str(name) for name in result.values.dims[:-1]]
     axes = [result.values[name].values.tolist() for name in names]
-    title, (value, low, high) = result.provenance.get("title", ""), result.estimate
-    if len(names) == 1 and not isinstance(axes[0][0], str):
+    title = result.provenance.get("title", "")
+    form = _form(result)
+    if form == "curve":
         return curves(axes[0], {"effect": result.estimate}, title=title, x_title=names[0], y_title=result.units)
-    if len(names) == 1:
+    if form == "bars":
         return bars({name: result.estimate.at(i) for i, name in enumerate(axes[0])}, title=title, x_title=result.units)
-    if len(names) == 2:
+    if form == "heatmap":
+        value, low, high = result.estimate
         columns = result.provenance.get("labels", {}).get(names[1], axes[1])
         titles = {"title": title, "x_title": names[1], "y_title": names[0]}
         return heatmap(value, axes[0], columns, **titles, units=result.units, bounds=(low, high))
@@ -163,8 +198,4 @@ def _caption(result: Result) -> str:
     facts = result.provenance
     words = f"{result.values.sizes['example']} examples on {facts.get('model', 'a model')}"
     words += f"; metric: {facts.get('metric', 'not recorded')}; 95% bootstrap intervals."
-    if facts.get("noise_floor") is not None:
-        words += (
-            f" In {facts['dtype']}, an edit that changes nothing moves the metric by up to {facts['noise_floor']:.2g}."
-        )
-    return " ".join(filter(None, [words, facts.get("note")]))
+    return " ".join(filter(None, [words, cells.noise_words(facts), facts.get("note")]))

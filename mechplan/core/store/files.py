@@ -8,7 +8,7 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -128,19 +128,22 @@ def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     write_atomic(path, json.dumps(plain(value), indent=indent, allow_nan=False).encode() + b"\n")
 
 
-def write_atomic(path: Path, data: bytes) -> None:
+def write_atomic(path: Path, data: bytes | Iterable[bytes]) -> None:
+    """The new file takes the old one's name, so whoever has the old one open or mapped still sees it whole."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
     except OSError as error:
-        raise InputError(
-            f"{path} can't be written ({error.strerror}). Choose a writable folder with free space."
-        ) from None
+        raise unwritable(path, error) from None
     finally:
         if os.path.lexists(draft):
             draft.unlink()
+
+
+def unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(f"{path} can't be written ({error.strerror}). Choose a writable folder with free space.")

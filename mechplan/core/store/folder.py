@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from mechplan.core.errors import InputError
+from mechplan.core.store.arrays import as_safetensors, mapped_arrays
 from mechplan.core.store.files import check_version, parse_json, plain, read_versioned, write_atomic, write_json
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.lock import Lock
@@ -28,19 +28,21 @@ Out: TypeAlias = "str | PathLike[str] | Folder | None"
 
 def write_tensors(path: Path, piece: Mapping[str, Any], version: int = FORMAT_VERSION) -> None:
     """Store arrays as safetensors, with everything else as JSON in the file's header."""
-    arrays = {name: np.array(entry, order="C") for name, entry in piece.items() if isinstance(entry, np.ndarray)}
+    arrays = {name: entry for name, entry in piece.items() if isinstance(entry, np.ndarray)}
     rest = {name: entry for name, entry in piece.items() if name not in arrays}
     header = json.dumps(plain({**rest, "format_version": version}))
-    write_atomic(path, safetensors.numpy.save(arrays, metadata={"mechplan": header}))
+    write_atomic(path, as_safetensors(arrays, {"mechplan": header}))
 
 
-def read_tensors(path: Path, version: int = FORMAT_VERSION) -> Piece:
+def read_tensors(path: Path, version: int = FORMAT_VERSION, mapped: bool = False) -> Piece:
+    """With `mapped`, large arrays are read only as they are used. Writing to them never alters the file."""
     try:
         with safe_open(path, "np") as file:
             header = parse_json((file.metadata() or {}).get("mechplan") or "null", str(path))[0]
             rest = check_version(header, version, str(path))
             del rest["format_version"]
-            return {**rest, **{name: file.get_tensor(name) for name in file.keys()}}  # noqa: SIM118
+            large = mapped_arrays(path) if mapped else {}
+            return rest | large | {name: file.get_tensor(name) for name in file.keys() if name not in large}  # noqa: SIM118
     except (OSError, SafetensorError) as error:
         raise InputError(f"{path} can't be read ({error}). Check the path, and that the file is whole.") from None
 
@@ -54,13 +56,21 @@ class Folder:
     def load(self, name: str) -> Piece | None:
         """A finished piece. One that is missing or damaged is simply computed again."""
         try:
-            return None if self.path is None else read_tensors(self.path / "pieces" / f"{name}.safetensors")
+            return None if self.path is None else read_tensors(_piece_file(self.path, name), mapped=True)
         except InputError:
             return None
 
     def save(self, name: str, piece: Piece) -> None:
         if self.path is not None:
-            write_tensors(self.path / "pieces" / f"{name}.safetensors", piece)
+            write_tensors(_piece_file(self.path, name), piece)
+
+    def discard(self, name: str) -> None:
+        if self.path is not None:
+            _piece_file(self.path, name).unlink(missing_ok=True)
+
+
+def _piece_file(folder: Path, name: str) -> Path:
+    return folder / "pieces" / f"{name}.safetensors"
 
 
 @contextmanager
