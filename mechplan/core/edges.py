@@ -80,6 +80,11 @@ class EdgeGraph:
         return np.nonzero(self.exists)
 
     @cached_property
+    def cells(self) -> Int[np.ndarray, "edge"]:
+        """Each edge's place in a flattened (sender, receiver) matrix."""
+        return np.flatnonzero(self.exists)
+
+    @cached_property
     def feeds(self) -> Bool[np.ndarray, "receiver sender"]:
         """Whether a receiver is an input of the head or MLP that a sender is the output of."""
         found = np.zeros(self.exists.shape[::-1], dtype=bool)
@@ -100,19 +105,30 @@ class EdgeGraph:
         return self.senders[self.ends[0][edge]], self.receivers[self.ends[1][edge]]
 
     def matrix(self, circuit: Circuit) -> Bool[np.ndarray, "sender receiver"]:
-        kept = np.zeros_like(self.exists)
-        kept[self.ends[0][circuit], self.ends[1][circuit]] = True
-        return kept
+        kept = np.zeros(self.exists.size, dtype=bool)
+        kept[self.cells[circuit]] = True
+        return kept.reshape(self.exists.shape)
 
     def pruned(self, circuit: Circuit) -> Circuit:
         """The edges on some path from the input to the logits, in the order given. The others change nothing."""
-        kept = self.matrix(circuit)
-        reached, heard = np.arange(len(self.senders)) == 0, np.array(self.receivers) == "logits"
-        for stage in self.stages:
-            reached |= self.feeds[stage.receivers][kept[reached, stage.receivers].any(0)].any(0)
-        for stage in self.stages[::-1]:
-            heard |= self.feeds[:, stage.senders][:, kept[stage.senders][:, heard].any(1)].any(1)
-        return circuit[reached[self.ends[0][circuit]] & heard[self.ends[1][circuit]]]
+        senders, receivers = (ends[circuit] for ends in self.ends)
+        stages = list(zip(self.stages, self._by_stage(receivers), strict=True))
+        reached = np.arange(len(self.senders)) == 0
+        fed = np.zeros(len(self.receivers), dtype=bool)
+        for stage, edges in stages:
+            fed[receivers[edges[reached[senders[edges]]]]] = True
+            reached[stage.senders] = fed[stage.receivers] @ self.feeds[stage.receivers, stage.senders]
+        needed = np.zeros_like(reached)
+        heard = np.arange(len(fed)) == len(fed) - 1  # the logits
+        for stage, edges in reversed(stages):
+            heard[stage.receivers] |= self.feeds[stage.receivers, stage.senders] @ needed[stage.senders]
+            needed[senders[edges[heard[receivers[edges]]]]] = True
+        return circuit[reached[senders] & heard[receivers]]
+
+    def _by_stage(self, receivers: Int[np.ndarray, "kept"]) -> list[Int[np.ndarray, "some"]]:
+        """For each stage, where its receivers are in the list."""
+        order = np.argsort(receivers.astype(np.min_scalar_type(len(self.receivers))), kind="stable")  # by radix
+        return np.split(order, np.searchsorted(receivers[order], [stage.receivers.start for stage in self.stages[1:]]))
 
     def shuffled(self, circuit: Circuit, random: np.random.Generator) -> Circuit:
         """The same wiring, with each layer's heads in a random order. Heads that share keys stay together."""
@@ -125,4 +141,5 @@ class EdgeGraph:
                 inputs = np.concatenate([heads, self.heads + groups, self.heads + self.groups + groups])
                 senders[stage.senders] = stage.senders.start + heads
                 receivers[stage.receivers] = stage.receivers.start + inputs
-        return np.flatnonzero(self.matrix(circuit)[senders][:, receivers][self.exists])
+        moved = senders.argsort()[self.ends[0][circuit]], receivers.argsort()[self.ends[1][circuit]]
+        return np.searchsorted(self.cells, np.sort(np.ravel_multi_index(moved, self.exists.shape)))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import Float
 
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.metrics import Answers, Metric, logit_diff
@@ -19,9 +18,9 @@ from mechplan.core.sites import resid
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, Tokens, common_prefix
 from mechplan.engine import sweep
-from mechplan.engine.gradients.direct import contributions, part_names
+from mechplan.engine.gradients.direct import contributions, part_names, passes_of
 from mechplan.engine.gradients.estimates import node_estimates
-from mechplan.engine.gradients.passes import check_pairs
+from mechplan.engine.gradients.passes import Found, check_pairs
 from mechplan.engine.run import Run
 from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
 from mechplan.methods.handoff_heads import attention_between
@@ -99,9 +98,10 @@ def _attention(paired: Paired, within: str, between: tuple[Position, Position]) 
     return paired.result(*_arranged(run, figures, names, "heads"), title=title, metric="attention")
 
 
-def _weights(within: str, layers: Sequence[int], between: Sequence[Position], paired: Paired) -> np.ndarray:
+def _weights(within: str, layers: Sequence[int], between: Sequence[Position], paired: Paired) -> Iterator[Found]:
     run = getattr(paired, within)
-    return attention_between(run, layers, *between).reshape(-1, len(run)).T
+    for some in passes_of(run):
+        yield some, attention_between(run.subset(some), layers, *between).reshape(-1, len(some)).T
 
 
 def _direct(paired: Paired, parts: str, within: str | None) -> Result:
@@ -143,7 +143,7 @@ def _contrast(example: Example, columns: Sequence[str]) -> tuple[Tokens, tuple[i
     return first[:shared], (first[shared], second[shared]), len(first) == len(second) == shared + 1
 
 
-def _contributions(within: str, columns: Sequence[str], paired: Paired) -> Float[np.ndarray, "pair figure"]:
+def _contributions(within: str, columns: Sequence[str], paired: Paired) -> Iterator[Found]:
     run = getattr(paired, within)
     leads, contrasts, _ = zip(*(_contrast(example, columns) for example in run.examples), strict=True)
     return contributions(run.on([one.tokens + lead for one, lead in zip(run.examples, leads, strict=True)]), contrasts)

@@ -30,7 +30,7 @@ from mechplan.core.store.folder import Out
 from mechplan.methods import discovery_report, edges
 from mechplan.methods.analysis import analysis
 from mechplan.methods.attribution import estimated
-from mechplan.methods.estimates import Figures, Paired, checked_steps
+from mechplan.methods.estimates import Figures, Paired, checked_steps, picked
 from mechplan.methods.patching import Head, head_names, split_pairs
 
 THRESHOLD = 0.95
@@ -92,6 +92,7 @@ class Discovery:
     gap: Estimate
     verdict: str = "cannot do task"
     scores: Float[np.ndarray, "edge"] = field(default_factory=lambda: np.zeros(0))
+    ranking: Circuit = field(default_factory=lambda: np.arange(0))  # every edge, strongest first
     taken: int = 0  # how many of the strongest edges the circuit was pruned from
     circuit: Circuit = field(default_factory=lambda: np.arange(0))
     heads: list[Head] = field(default_factory=list)
@@ -101,7 +102,7 @@ class Discovery:
     results: dict[str, Result] = field(default_factory=dict)
 
     def strongest(self, count: int) -> Circuit:
-        return self.graph.pruned(np.argsort(-np.abs(self.scores), kind="stable")[:count])
+        return self.graph.pruned(self.ranking[:count])
 
     def ends(self, half: Paired) -> Figures:
         """The empty circuit's scores, and the full one's."""
@@ -123,13 +124,15 @@ def _gap(paired: Paired) -> Estimate:
 
 def _choose(found: Discovery) -> None:
     graph, half = found.graph, found.choosing
-    figures, (empty, full) = edges.estimates(half, graph, found.steps), found.ends(half)
+    pieces = edges.estimates(half, graph, found.steps)
+    empty, full = found.ends(half)
     if not abs(gap := (empty - full).mean()) >= SMALLEST_GAP:
         raise InputError(
             f"On the half that chooses, the base scores {full.mean():.6g} and the donor {empty.mean():.6g}, "
             "so faithfulness is undefined. Check the answers and the metric."
         )
-    found.scores = figures[2:].mean(1, dtype=float) / gap
+    found.scores = sum(piece[:, edges.ENDS :].sum(0, dtype=float) for piece in pieces) / len(empty) / gap
+    found.ranking = np.argsort(-np.abs(found.scores), kind="stable")
 
     def faithfulness(counts: Sequence[int]) -> Float[np.ndarray, "count"]:
         scores = edges.run_circuits(half, graph, [found.strongest(count) for count in counts], "Choosing")
@@ -140,7 +143,8 @@ def _choose(found: Discovery) -> None:
     found.heads = _ranked_heads(graph, found.circuit, found.scores)
     names = [" -> ".join(graph.names(edge)) for edge in found.circuit]
     title = f"The circuit's edges, estimated by {edges.method_name(found.steps)}"
-    found.results["edges"] = half.result(figures[2:][found.circuit], {"edge": names}, figures[:2], title=title)
+    changes = picked(pieces, edges.ENDS + found.circuit)
+    found.results["edges"] = half.result(changes, {"edge": names}, picked(pieces, slice(edges.ENDS)), title=title)
 
 
 def fewest(

@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from mechplan.core.edges import Circuit, EdgeGraph
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
+from mechplan.core.store.arrays import gathered
 from mechplan.core.store.folder import Out
 from mechplan.engine import sweep
 from mechplan.engine.gradients.circuits import checked_graph, circuit_scores
 from mechplan.engine.gradients.estimates import edge_estimates
 from mechplan.engine.gradients.passes import check_pairs
-from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
+from mechplan.methods.estimates import Figures, Paired, Pieces, batched, checked_steps, estimate_note, picked
 from mechplan.methods.patching import paired_runs
 
 STEPS = 5
 PIECE_CIRCUITS = 4
+ENDS = 2  # the base's score and the donor's, which come before the estimates
 
 
 def score_edges(
@@ -37,18 +40,31 @@ def score_edges(
     """An estimate of the effect of patching each edge alone, as (sender, receiver). NaN where there is no edge.
 
     `steps=1` is EAP, the gradient at the base. More is EAP-IG, the mean gradient at that many points
-    between the base's embeddings and the donor's.
+    between the base's embeddings and the donor's. With `out`, large `values` are mapped from the disk.
     """
     steps = checked_steps(steps)
     paired, graph = paired_with_edges(model, pairs, metric, seed, runtime)
     with paired.saving(out, method="edges", steps=steps) as paired:
-        figures = estimates(paired, graph, steps)
-        check_contrast(*figures[:2])
-        values = np.full((*graph.exists.shape, len(pairs)), np.nan)
-        values[graph.exists] = figures[2:]
+        pieces = estimates(paired, graph, steps)
+        ends = picked(pieces, slice(ENDS))
+        check_contrast(*ends)
+        values = gathered(_by_sender(graph, pieces, ends[0]), (*graph.exists.shape, len(pairs)), paired.folder.path)
         axes = {"sender": graph.senders, "receiver": graph.receivers}
         facts = {"title": f"Edges, estimated by {method_name(steps)}", "note": estimate_note(steps), "steps": steps}
-        return sweep.saved(paired.result(values, axes, figures[:2], **facts), out, paired.folder)
+        return sweep.saved(paired.labelled(values, axes, ends, **facts), out, paired.folder)
+
+
+def _by_sender(
+    graph: EdgeGraph, pieces: Pieces, base: Float[np.ndarray, "pair"]
+) -> Iterator[Float[np.ndarray, "receiver pair"]]:
+    """The estimated score with each edge patched."""
+    first = ENDS
+    for reached in graph.exists:
+        stop = first + reached.sum()
+        values = np.full((len(reached), len(base)), np.nan)
+        values[reached] = picked(pieces, slice(first, stop)) + base.astype(float)
+        yield values
+        first = stop
 
 
 def paired_with_edges(
@@ -59,9 +75,9 @@ def paired_with_edges(
     return paired, checked_graph(paired.base)
 
 
-def estimates(paired: Paired, graph: EdgeGraph, steps: int) -> Figures:
+def estimates(paired: Paired, graph: EdgeGraph, steps: int) -> Pieces:
     """The base's scores, the donor's, and then each edge's estimated change in the score."""
-    return paired.figures("Scoring edges", batched(edge_estimates, graph, steps))
+    return paired.pieces("Scoring edges", batched(edge_estimates, graph, steps))[0]
 
 
 def run_circuits(paired: Paired, graph: EdgeGraph, circuits: Sequence[Circuit], label: str = "Circuits") -> Figures:

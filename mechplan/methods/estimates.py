@@ -1,4 +1,4 @@
-"""What attribution and edges share: work on a few pairs at a time, saved as it goes."""
+"""What attribution and edges share: work on pairs, in pieces that are saved as they finish."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from numbers import Integral
 from typing import Any
 
@@ -18,13 +19,15 @@ from mechplan.core.result import Result
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Out, Piece, open_folder
 from mechplan.engine import sweep
-from mechplan.engine.gradients.passes import Batch, in_batches
+from mechplan.engine.gradients.passes import Batch, Found, in_batches
+from mechplan.engine.gradients.saving import Filling, fill
 from mechplan.engine.pieces import complete
 from mechplan.engine.run import Run
 
 PIECE_PAIRS = 16  # fixed, so that a run's pieces are the same on any machine
 Figures = Float[np.ndarray, "figure pair"]
-Work = Callable[["Paired"], Float[np.ndarray, "pair figure"]]
+Pieces = list[Float[np.ndarray, "pair figure"]]
+Work = Callable[["Paired"], Iterator[Found]]
 
 
 @dataclass(frozen=True)
@@ -49,25 +52,53 @@ class Paired:
 
     def figures(self, label: str, *works: Work) -> Figures:
         """Every work's figures, one after another."""
-        count = len(self.base)
-        parts = [self.subset(range(first, min(count, first + PIECE_PAIRS))) for first in range(0, count, PIECE_PAIRS)]
-        tasks = [partial(_piece, work, replace(part, folder=Folder())) for work in works for part in parts]
+        return np.block([[piece.T for piece in pieces] for pieces in self.pieces(label, *works)])
+
+    def pieces(self, label: str, *works: Work) -> list[Pieces]:
+        """Each work's figures, a few pairs to an array. Large ones are mapped from the folder."""
+        session = self.base.session
+        everyone = range(len(self.base))
+        spans = [everyone[first : first + PIECE_PAIRS] for first in everyone[::PIECE_PAIRS]]
+        parts = [replace(self.subset(span), folder=Folder()) for span in spans]
+        tasks = [partial(_piece, work, part) for work in works for part in parts]
         names = [f"{fingerprint(task) if self.folder.path else ''}-{number}" for number, task in enumerate(tasks)]
-        pieces = complete(self.base.session, dict(zip(names, tasks, strict=True)), self.folder, label)
-        self.base.session.executors |= {executor for piece in pieces for executor in piece["executors"]}
-        blocks = [piece["figures"].T for piece in pieces]
-        return np.block([blocks[first : first + len(parts)] for first in range(0, len(blocks), len(parts))])
+        if session.runtime.workers or session.runtime.ray:
+            pieces = complete(session, dict(zip(names, tasks, strict=True)), self.folder, label)
+        else:
+            pieces = self._filled_here(label, works, names, spans)
+        session.executors |= {executor for piece in pieces for executor in piece["executors"]}
+        return _in_rows([piece["figures"] for piece in pieces], len(spans))
+
+    def _filled_here(
+        self, label: str, works: Sequence[Work], names: Sequence[str], spans: Sequence[range]
+    ) -> list[Piece]:
+        fillings = [Filling(self.folder, name, span) for name, span in zip(names, cycle(spans), strict=False)]
+        rows = zip(works, _in_rows(fillings, len(spans)), strict=True)
+        fill(self.base.session, [(partial(self._on, work), row) for work, row in rows], label)
+        return [filling.piece for filling in fillings]
+
+    def _on(self, work: Work, pairs: Sequence[int]) -> Iterator[Found]:
+        return work(self.subset(pairs))
 
     def result(
         self, values: np.ndarray, axes: Mapping[str, Sequence[Any]], ends: Figures | None = None, **facts: Any
     ) -> Result:
         """`ends` holds the base's scores and the donor's. With them, `values` are changes from the base."""
+        return self.labelled(values.astype(float) + (0 if ends is None else ends[0]), axes, ends, **facts)
+
+    def labelled(
+        self, values: np.ndarray, axes: Mapping[str, Sequence[Any]], ends: Figures | None = None, **facts: Any
+    ) -> Result:
+        """A result that holds these very `values`, which are not changes."""
         facts = {**sweep.provenance(self.base, self.metric, self.seed, self.base.session.executors), **facts}
         axes = {**axes, "example": [example.id for example in self.base.examples]}
-        if ends is None:
-            return Result.from_arrays(values.astype(float), axes, provenance=facts)
-        base, donor = ends.astype(float)
-        return Result.from_arrays(base + values, axes, base, donor, facts)
+        base, donor = (None, None) if ends is None else ends.astype(float)
+        return Result.from_arrays(values, axes, base, donor, facts)
+
+
+def picked(pieces: Pieces, which: slice | np.ndarray) -> Figures:
+    """Some of the figures, for all pairs."""
+    return np.concatenate([piece[:, which] for piece in pieces]).T
 
 
 def batched(fn: Callable[..., Any], *arguments: Any) -> Work:
@@ -86,9 +117,17 @@ def estimate_note(steps: int) -> str:
     return f"These are first-order estimates, from gradients {where}. Check the strongest by exact patching."
 
 
-def _in_batches(fn: Callable[[Batch], Any], paired: Paired) -> Float[np.ndarray, "pair figure"]:
+def _in_rows(entries: list[Any], length: int) -> list[list[Any]]:
+    return [entries[first : first + length] for first in range(0, len(entries), length)]
+
+
+def _in_batches(fn: Callable[[Batch], Any], paired: Paired) -> Iterator[Found]:
     return in_batches(paired.base, paired.donor, paired.metric, fn)
 
 
 def _piece(work: Work, paired: Paired) -> Piece:
-    return {"figures": work(paired), "executors": sorted(paired.base.session.executors)}
+    """One piece alone, as a Ray worker makes it. A piece's name is the digest of this call."""
+    filling = Filling(Folder(), "", range(len(paired.base)))
+    for pairs, figures in work(paired):
+        filling.add(dict(zip(pairs, figures, strict=True)), paired.base.session.executors)
+    return filling.piece

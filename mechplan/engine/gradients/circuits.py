@@ -14,9 +14,9 @@ from torch import Tensor
 from mechplan.core.edges import Circuit, EdgeGraph, Stage
 from mechplan.core.metrics import Metric
 from mechplan.core.sites import logits
-from mechplan.engine.executors.self_check import TOLERANCE
 from mechplan.engine.gradients.estimates import INPUT, sender_spots
-from mechplan.engine.gradients.passes import Batch, Finals, in_batches
+from mechplan.engine.gradients.passes import Batch, in_batches
+from mechplan.engine.gradients.scoring import Finals
 from mechplan.engine.models.wiring import Spot, Wiring, unsupported
 
 if TYPE_CHECKING:
@@ -47,9 +47,11 @@ def checked_graph(run: Run) -> EdgeGraph:
         left = max(float((_Pass(batch, graph, donor, one).run()[0] - wanted).float().norm()) for one in circuits)
         return left / (batch.run({})[0] - wanted).float().norm().clamp(min=1e-6)[None]
 
-    (left,) = in_batches(run.on(tokens[0]), run.on(tokens[1]), Metric(torch.sum, logits(None)), error)
-    if left > 2 * TOLERANCE.get(adapter.dtype, 5e-4):  # rounding alone leaves 0.07 in a bfloat16 model of 30 layers
-        hint = ' (rounding may be the cause: try dtype="float32")' * (adapter.dtype in TOLERANCE)
+    _, (left,) = next(in_batches(run.on(tokens[0]), run.on(tokens[1]), Metric(torch.sum, logits(None)), error))
+    survey = run.session.survey
+    coarse = survey.precision.is_coarse
+    if left > survey.tolerance * (2 if coarse else 1):  # rounding alone leaves 0.07 in a bfloat16 model of 30 layers
+        hint = f" (rounding in {survey.precision.name} may be the cause: try full float32)" if coarse else ""
         raise unsupported(f"with its edges patched, {left:.2g} of the difference between two prompts remains{hint}")
     return graph
 
@@ -61,7 +63,7 @@ class _Pass:
         self.batch, self.wiring, self.graph, self.donor = batch, batch.wiring, graph, donor
         lines, positions, width = donor[INPUT].shape
         self.gaps = torch.empty(lines * positions, len(graph.senders), width, device=donor[INPUT].device)
-        self.cut = torch.from_numpy((graph.exists & ~graph.matrix(circuit)).T).to(self.gaps)
+        self.cut = torch.from_numpy(~graph.matrix(circuit)).to(self.gaps.device).T.float()  # read only upstream
         self.inputs: dict[str, Tensor] = {}  # changes to the running layer's normed residual, for "q", "k" and "v"
         self.normed: list[_NormedHeads] = []
 

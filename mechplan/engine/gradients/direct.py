@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.sites import Site, final
-from mechplan.engine.executors.self_check import TOLERANCE
+from mechplan.engine.gradients.passes import Found, fitted
+from mechplan.engine.gradients.scoring import chosen_logits
 from mechplan.engine.models.wiring import Wiring, unsupported
 
 if TYPE_CHECKING:
@@ -31,24 +31,52 @@ def part_names(run: Run) -> list[str]:
     return [*names, "biases"]
 
 
-def contributions(run: Run, contrasts: Sequence[tuple[int, int]]) -> Float[np.ndarray, "example figure"]:
+def contributions(run: Run, contrasts: Sequence[tuple[int, int]]) -> Iterator[Found]:
     """For each example: its first token's logit minus its second's at the last position, and then the parts."""
-    wiring, adapter, points = Wiring(run.session), run.session.adapter, run.session.survey.points
-    sites = {(kind, i): Site(hook, i, pos=-1) for kind, hook in _HOOKS.items() for i in range(adapter.layers)}
-    sites = {spot: site for spot, site in sites.items() if site.hook in points} | {("final", 0): final()}
+    wiring = Wiring(run.session)
+
+    def work(some: Sequence[int]) -> Tensor:
+        return _figures(wiring, _read(run.subset(some)), [contrasts[number] for number in some])
+
+    for examples in passes_of(run):
+        yield from fitted(run.session, work, examples)
+
+
+def passes_of(run: Run) -> Iterator[range]:
+    """The examples, about as many at a time as one pass takes."""
+    adapter = run.session.adapter
+    budget = run.session.budget
+    longest = max(len(example.tokens) for example in run.examples)
+    kept = 4 * adapter.cfg.d_model * (8 * adapter.layers + 2 * adapter.heads)
+    waiting = range(len(run))
+    while waiting:
+        count = max(1, min(budget.rows(kept), budget.tokens // longest))
+        yield waiting[:count]
+        waiting = waiting[count:]
+
+
+def _read(run: Run) -> Seen:
+    layers = range(run.session.adapter.layers)
+    sites = {(kind, layer): Site(hook, layer, pos=-1) for kind, hook in _HOOKS.items() for layer in layers}
+    sites = {spot: site for spot, site in sites.items() if site.hook in run.session.survey.points}
+    sites["final", 0] = final()
     read = zip(*run.stream(*sites.values()), strict=True)
-    seen = {spot: torch.cat(values) for spot, values in zip(sites, read, strict=True)}
-    with torch.no_grad():
-        capped = [adapter.unembed(x[None], tokens)[0] for x, tokens in zip(seen["final", 0], contrasts, strict=True)]
-        scores = torch.stack([first - second for first, second in capped]).cpu()
-        return torch.cat([scores[:, None], _checked_parts(wiring, seen, torch.tensor(contrasts))], dim=1).numpy()
+    return {spot: torch.cat(values) for spot, values in zip(sites, read, strict=True)}
+
+
+def _figures(wiring: Wiring, seen: Seen, contrasts: Sequence[tuple[int, int]]) -> Float[Tensor, "example figure"]:
+    picks = [(row, token) for row, tokens in enumerate(contrasts) for token in tokens]
+    first, second = chosen_logits(wiring.adapter, seen["final", 0], picks).cpu().view(-1, 2).T
+    return torch.cat([(first - second)[:, None], _checked_parts(wiring, seen, torch.tensor(contrasts))], dim=1)
 
 
 def _checked_parts(wiring: Wiring, seen: Seen, contrasts: Tensor) -> Float[Tensor, "example part"]:
-    adapter, norm = wiring.adapter, wiring.norm("ln_final")
+    """Computed on the final norm's device, and brought down together."""
+    adapter = wiring.adapter
+    norm = wiring.norm("ln_final")
     weight, bias = adapter.unembedding()
-    direction = weight[contrasts[:, 0]].float() - weight[contrasts[:, 1]].float()
-    offset = 0 if bias is None else (bias[contrasts[:, 0]].float() - bias[contrasts[:, 1]].float()).cpu()
+    direction = _contrasted(weight, contrasts).to(norm.gain)
+    offset = 0 if bias is None else _contrasted(bias, contrasts).to(norm.gain)
     held = norm.held(seen["after", adapter.layers - 1], direction)
     parts, biases = [_dot(seen["before", 0], held)[:, None]], _dot(norm.bias, direction) + offset
     for layer in range(adapter.layers):
@@ -56,8 +84,9 @@ def _checked_parts(wiring: Wiring, seen: Seen, contrasts: Tensor) -> Float[Tenso
         parts += [mixed, *([_dot(seen["mlp", layer], held)[:, None]] if wiring.has_mlps else [])]
         biases = biases + constant
     found = torch.cat([*parts, biases[:, None]], dim=1)
-    error = (found.sum(1) - _dot(seen["final", 0], direction) - offset).abs()
-    if (error > TOLERANCE.get(adapter.dtype, 1e-3) * found.norm(dim=1) + 1e-5).any():
+    error = (found.sum(1) - _dot(seen["final", 0], direction) - offset).abs().cpu()
+    found = found.cpu()
+    if not (error <= wiring.session.survey.tolerance * found.norm(dim=1) + 1e-5).all():
         raise unsupported(f"the parts miss the score by {float(error.max()):.2g}")
     return found
 
@@ -68,11 +97,16 @@ def _attention_parts(wiring: Wiring, seen: Seen, layer: int, held: Tensor) -> tu
         added = _dot(seen["after", layer], held) - _dot(seen["before", layer], held)
         return (added - _dot(seen["mlp", layer], held))[:, None], 0.0
     written, bias = wiring.written(layer, seen["z", layer]), wiring.writing(layer)[1].float()
-    constant: Tensor | float = 0.0
-    if (norm := wiring.norm_after_attention(layer)) is not None:
-        constant, held = _dot(norm.bias, held), norm.held(written.sum(1) + bias, held)
-    return _dot(written, held[:, None]), constant + _dot(bias, held)
+    if (norm := wiring.norm_after_attention(layer)) is None:
+        return _dot(written, held[:, None]), _dot(bias, held)
+    inner = norm.held(written.sum(1) + bias, held).to(held)
+    return _dot(written, inner[:, None]), _dot(norm.bias, held) + _dot(bias, inner)
+
+
+def _contrasted(table: Float[Tensor, "vocab ..."], contrasts: Tensor) -> Float[Tensor, "example ..."]:
+    both = table[contrasts].float()
+    return both[:, 0] - both[:, 1]
 
 
 def _dot(x: Float[Tensor, "... width"], direction: Float[Tensor, "... width"]) -> Float[Tensor, "..."]:
-    return (x.to(direction) * direction).sum(-1).cpu()
+    return (x.to(direction) * direction).sum(-1)

@@ -32,12 +32,14 @@ class Step(NamedTuple):
 def node_estimates(steps: int, batch: Batch) -> Float[Tensor, "pair figure"]:
     """For the input, then each layer's heads (where it has any) and its MLP."""
     spots = sender_spots(batch.wiring)
+    device = batch.wiring.adapter.device
 
     def estimate(step: Step) -> Float[Tensor, "line node"]:
         products = [(step.changes[spot] * step.slopes[spot]).sum((1, -1)) for spot in spots]
-        return torch.cat([product.reshape(len(product), -1).cpu() for product in products], dim=1)
+        return torch.cat([product.reshape(len(product), -1).to(device) for product in products], dim=1)
 
-    return _averaged(batch, steps, [], spots, estimate)
+    ends, estimates = _averaged(batch, steps, [], spots, estimate)
+    return torch.cat([ends, estimates.cpu()], dim=1)
 
 
 def edge_estimates(graph: EdgeGraph, steps: int, batch: Batch) -> Float[Tensor, "pair figure"]:
@@ -46,15 +48,16 @@ def edge_estimates(graph: EdgeGraph, steps: int, batch: Batch) -> Float[Tensor, 
     inputs = [("resid", i) for i in layers] + [("summed", i) for i in layers if wiring.norm_after_attention(i)]
     receivers = [(kind, stage.layer) for stage in graph.stages for kind in _inputs_of(stage)]
 
-    def estimate(step: Step) -> Float[Tensor, "line edge"]:
+    def estimate(step: Step) -> Float[Tensor, "line sender receiver"]:
         sent = _all_sent(wiring, graph, step)
         scores = sent.new_zeros(len(sent), *graph.exists.shape)
         for stage in graph.stages:
             slopes = _residual_slopes(wiring, stage, step).to(sent).transpose(1, 2).flatten(2)
             scores[:, : stage.upstream, stage.receivers] = sent[:, : stage.upstream] @ slopes.mT
-        return scores.cpu()[:, torch.from_numpy(graph.exists)]
+        return scores
 
-    return _averaged(batch, steps, inputs, receivers, estimate)
+    ends, estimates = _averaged(batch, steps, inputs, receivers, estimate)
+    return torch.cat([ends, estimates.flatten(1)[:, torch.from_numpy(graph.cells)].cpu()], dim=1)
 
 
 def sender_spots(wiring: Wiring) -> list[Spot]:
@@ -66,16 +69,19 @@ def sender_spots(wiring: Wiring) -> list[Spot]:
 
 def _averaged(
     batch: Batch, steps: int, seen_at: Sequence[Spot], slopes_at: Sequence[Spot], estimate: Callable[[Step], Tensor]
-) -> Float[Tensor, "pair figure"]:
+) -> tuple[Float[Tensor, "pair 2"], Float[Tensor, "pair ..."]]:
+    """The base's and the donor's scores, and the mean estimate, which is still on the device."""
     senders = sender_spots(batch.wiring)
     donor, finals = batch.record(senders, donor=True)
-    total = torch.zeros(())
     for number in range(steps):
         scores, seen, slopes = _backward(batch, donor[INPUT], number / steps, [*senders, *seen_at], slopes_at)
         if number == 0:  # the base itself
-            base, changes = scores, {spot: donor[spot].float() - seen[spot].float() for spot in senders}
-        total = total + estimate(Step(seen, slopes, changes))
-    return torch.cat([base[:, None], batch.scores(finals)[:, None], batch.by_pair(total / steps)], dim=1)
+            ends = torch.stack([scores, batch.scores(finals)], dim=1)
+            changes = {spot: donor[spot].float() - seen[spot].float() for spot in senders}
+            total = estimate(Step(seen, slopes, changes))
+        else:
+            total += estimate(Step(seen, slopes, changes))
+    return ends, batch.by_pair(total.div_(steps))
 
 
 def _backward(

@@ -5,9 +5,9 @@ A base and its donor are alike up to their first difference. That part runs once
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,28 +15,19 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.errors import InputError, brief
-from mechplan.core.metrics import Answers, Column, Metric, Readable
-from mechplan.core.sites import FINAL, LOGITS, Site, Source, final
-from mechplan.core.tokens import Example, Tokens, common_prefix
+from mechplan.core.metrics import Answers, Column, Metric
+from mechplan.core.sites import FINAL, LOGITS, Site, Source, final, logits
+from mechplan.core.tokens import Tokens
 from mechplan.engine.executors.prefixed import Prefixed, can_reuse
+from mechplan.engine.gradients.scoring import Finals, Line, Scorer, lines_of
 from mechplan.engine.models.wiring import Spot, Watchers, Wiring
 from mechplan.engine.session import Session
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
 
-Finals = list[Float[Tensor, "pos width"]]  # for each line, the states that its logits are made from
-
-
-class Line(NamedTuple):
-    """A pair's prompts, each followed by `lead`: all but the last token of an answer."""
-
-    pair: int
-    lead: Tokens
-    base: Tokens
-    donor: Tokens
-    start: int  # the first position that runs
-    scored: int  # the first position whose logits are read
+Found = tuple[Sequence[int], Float[np.ndarray, "pair ..."]]  # some pairs' numbers, and their figures
+NEIGHBOURS = 16  # pairs change places only among these, or within a batch, so that saved pieces fill in turn
 
 
 def check_pairs(base: Run, donor: Run, metric: Metric) -> None:
@@ -60,48 +51,45 @@ def check_pairs(base: Run, donor: Run, metric: Metric) -> None:
 
 def in_batches(
     base: Run, donor: Run, metric: Metric, work: Callable[[Batch], Float[Tensor, "pair ..."]]
-) -> Float[np.ndarray, "pair ..."]:
-    """`work` on as many pairs at a time as fit in memory."""
+) -> Iterator[Found]:
+    """`work` on as many pairs at a time as fit in memory. Between batches, the model is as the caller left it."""
     session = base.session
-    found: dict[int, np.ndarray] = {}
     session.refresh()
-    wiring, reuse = Wiring(session), can_reuse(base)
-    lines = [_lines(pair, base.examples[pair], donor.examples[pair], metric, reuse) for pair in range(len(base))]
+    wiring = Wiring(session)
+    reuse = can_reuse(base)
+    lines = [lines_of(pair, base.examples[pair], donor.examples[pair], metric, reuse) for pair in range(len(base))]
 
-    def run(pairs: Sequence[int]) -> None:
-        batch = Batch(wiring, base, metric, [line for pair in pairs for line in lines[pair]], reuse)
-        found.update(zip(pairs, work(batch).detach().cpu().numpy(), strict=True))
+    def run(pairs: Sequence[int]) -> Tensor:
+        return work(Batch(wiring, base, metric, [line for pair in pairs for line in lines[pair]], reuse))
 
-    order, count = sorted(range(len(base)), key=lambda pair: _width(lines[pair])), _room(session, lines, reuse)
+    # Whole passes take one pair each, and so have no padding to go wrong.
+    for batch in _batches(session, metric, lines) if reuse else [[pair] for pair in range(len(base))]:
+        for pairs, figures in fitted(session, run, batch):
+            _check_finite(base, pairs, figures)
+            yield pairs, figures
+
+
+def fitted(session: Session, work: Callable[[Sequence[int]], Tensor], pairs: Sequence[int]) -> list[Found]:
+    """`work` on these pairs, or on halves of them where memory runs out."""
+    found: list[Found] = []
     with torch.inference_mode(False), session.adapter.evaluating():
-        for first in range(0, len(order), count):
-            session.budget.halving(run, order[first : first + count])
-    for pair, example in enumerate(base.examples):
-        if not np.isfinite(found[pair]).all():
-            dtype = session.adapter.describe()["dtype"]
-            raise InputError(
-                f"{example.where}: a score or a gradient is not finite, in {dtype}. "
-                'Check the metric, or load the model with dtype="float32".'
-            )
-    return np.stack([found[pair] for pair in range(len(base))])
+        session.budget.halving(lambda some: found.append((some, work(some).detach().cpu().numpy())), pairs)
+    return found
 
 
 class Batch:
     """Activations here have the axes (line, position from the line's start, ...), padded on the right."""
 
     def __init__(self, wiring: Wiring, base: Run, metric: Metric, lines: Sequence[Line], reuse: bool):
-        self.wiring, self.session, self.base, self.metric, self.lines = wiring, base.session, base, metric, lines
-        self.pairs = list(dict.fromkeys(line.pair for line in lines))
-        self._prefixes = Prefixed(self.session, [line.base[: line.start] for line in lines]) if reuse else None
-        fixed = [read for read in metric.reads if isinstance(read, Column | Source)]
-        own = base.subset(self.pairs), metric.subset(self.pairs)
-        values = own[0].stream(*(x for x in own[1].reads if isinstance(x, Column | Source))) if fixed else ()
-        self._fixed = dict(zip(self.pairs, values, strict=False))
+        self.wiring = wiring
+        self.lines = lines
+        self.scores = Scorer(base, metric, lines)
+        self._prefixes = Prefixed(base.session, [line.base[: line.start] for line in lines]) if reuse else None
 
     def run(self, watchers: Watchers, donor: bool = False) -> Finals:
         tokens = [(line.donor if donor else line.base)[line.start :] for line in self.lines]
         with self.wiring.watching(watchers):
-            return self._whole(tokens) if self._prefixes is None else self._after(self._prefixes, tokens)
+            return self._whole(tokens) if self._prefixes is None else self._prefixes.run(tokens)
 
     def record(self, spots: Iterable[Spot], donor: bool = False) -> tuple[dict[Spot, Tensor], Finals]:
         seen: dict[Spot, Tensor] = {}
@@ -110,75 +98,62 @@ class Batch:
     def _whole(self, tokens: Sequence[Tokens]) -> Finals:
         seen: list[Tensor] = []
         padded = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in tokens], batch_first=True)
-        with self.session.adapter.hooked([(FINAL, lambda state, hook: seen.append(state))]):
-            self.session.adapter.logits(padded)
-        return [seen[0][number, line.scored : len(line.base)] for number, line in enumerate(self.lines)]
-
-    def _after(self, prefixes: Prefixed, tokens: Sequence[Tokens]) -> Finals:
-        states = prefixes.run(tokens)
-        return [states[n, line.scored - line.start : len(line.base) - line.start] for n, line in enumerate(self.lines)]
+        with self.wiring.adapter.hooked([(FINAL, lambda state, hook: seen.append(state))]):
+            self.wiring.adapter.logits(padded)
+        return seen[0]
 
     def by_pair(self, values: Float[Tensor, "line ..."]) -> Float[Tensor, "pair ..."]:
-        owners = torch.tensor([self.pairs.index(line.pair) for line in self.lines], device=values.device)
-        return values.new_zeros(len(self.pairs), *values.shape[1:]).index_add_(0, owners, values)
+        numbers: dict[int, int] = {}
+        owners = [numbers.setdefault(line.pair, len(numbers)) for line in self.lines]
+        totals = values.new_zeros(len(numbers), *values.shape[1:])
+        return totals.index_add_(0, torch.tensor(owners, device=values.device), values)
 
-    def scores(self, finals: Finals) -> Float[Tensor, "pair"]:
-        states: dict[int, dict[Tokens, Tensor]] = {pair: {} for pair in self.pairs}
-        for line, state in zip(self.lines, finals, strict=True):
-            states[line.pair][line.lead] = state
-        return torch.stack([self._score(pair, states[pair]) for pair in self.pairs])
 
-    def _score(self, pair: int, states: dict[Tokens, Tensor]) -> Tensor:
-        example, fixed = self.base.examples[pair], iter(self._fixed.get(pair, ()))
-        values = [
-            next(fixed) if isinstance(read, Column | Source) else self._read(example, read, states)
-            for read in self.metric.reads
-        ]
-        found = self.metric.fn(*values)
-        if not isinstance(found, Tensor) or found.numel() != 1 or torch.is_grad_enabled() > found.requires_grad:
+def _check_finite(base: Run, pairs: Sequence[int], figures: Float[np.ndarray, "pair ..."]) -> None:
+    for pair, own in zip(pairs, figures, strict=True):
+        if not np.isfinite(own).all():
+            dtype = base.session.adapter.describe()["dtype"]
             raise InputError(
-                f'{example.where}: the metric "{self.metric.name}" returned {brief(found)}. Edges and gradients need '
-                "a tensor of one number that can be differentiated: compute it with torch, without .item()."
+                f"{base.examples[pair].where}: a score or a gradient is not finite, in {dtype}. "
+                'Check the metric, or load the model with dtype="float32".'
             )
-        return found.reshape(()).float().cpu()
-
-    def _read(self, example: Example, read: Readable, states: dict[Tokens, Tensor]) -> Tensor:
-        unembed = self.session.adapter.unembed
-        if isinstance(read, Site):
-            lead, state = next(iter(states.items()))
-            return unembed(state[[p - len(example.tokens) - len(lead) for p in example.positions(read.pos)]], None)
-        options = _options(example, [read])
-        leads = dict.fromkeys(option[:-1] for option in options)
-        if isinstance(read, Answers) and read.relative and len(leads) == 1:
-            return unembed(states[options[0][:-1]][-1:], [option[-1] for option in options])[0].cpu()
-        logs = {lead: unembed(states[lead][-1 - len(lead) :], None).log_softmax(-1) for lead in leads}
-        return torch.stack(
-            [logs[option[:-1]][list(range(len(option))), list(option)].sum() for option in options]
-        ).cpu()
 
 
-def _options(example: Example, reads: Iterable[Readable]) -> list[Tokens]:
-    names = [name for read in reads if isinstance(read, Answers) for name in read.columns]
-    return [option for name in names for option in example.answers(name)]
-
-
-def _lines(pair: int, base: Example, donor: Example, metric: Metric, reuse: bool) -> list[Line]:
-    scored = min([len(base.tokens) - 1, *(base.positions(x.pos)[0] for x in metric.reads if isinstance(x, Site))])
-    start = min(scored, common_prefix(base.tokens, donor.tokens)) * reuse
-    leads = dict.fromkeys(option[:-1] for option in _options(base, metric.reads)) or [()]
-    return [Line(pair, lead, base.tokens + lead, donor.tokens + lead, start, scored) for lead in leads]
+def _batches(session: Session, metric: Metric, lines: Sequence[Sequence[Line]]) -> Iterator[list[int]]:
+    """Pairs of about one width. Each batch is sized in its turn, since running out of memory cuts the budget."""
+    first = 0
+    while first < len(lines):
+        stop = first + NEIGHBOURS
+        while stop < len(lines) and _room(session, metric, more := lines[first : stop + NEIGHBOURS]) >= len(more):
+            stop += NEIGHBOURS
+        waiting = sorted(range(len(lines))[first:stop], key=lambda pair: _width(lines[pair]))
+        while waiting:
+            count = _room(session, metric, lines[first:stop])
+            yield waiting[:count]
+            del waiting[:count]
+        first = stop
 
 
 def _width(lines: Iterable[Line]) -> int:
     return max(len(line.base) - line.start for line in lines)
 
 
-def _room(session: Session, lines: Sequence[Sequence[Line]], reuse: bool) -> int:
-    """How many pairs a batch holds. A backward pass keeps every layer's activations."""
-    adapter, budget = session.adapter, session.budget
-    if not reuse:  # whole passes have no padding to go wrong
-        return 1
-    width, total = max(map(_width, lines)), max(len(line.base) for own in lines for line in own)
+def _room(session: Session, metric: Metric, lines: Sequence[Sequence[Line]]) -> int:
+    """How many such pairs a batch holds. A backward pass keeps every layer's activations."""
+    adapter = session.adapter
+    budget = session.budget
+    width = max(map(_width, lines))
+    total = max(len(line.base) for own in lines for line in own)
     each_layer = budget.row_bytes(width, total, keep=False) + 4 * width * adapter.cfg.d_model * (adapter.heads + 8)
-    rows = min(budget.rows(adapter.layers * each_layer + total * session.state_bytes), budget.tokens // width)
+    scores = 4 * adapter.layers**2 * (adapter.heads + 1) * (adapter.heads + 2 * adapter.kv_heads + 1)
+    unembedded = 4 * adapter.vocab * _unembedded(metric, lines)
+    size = adapter.layers * each_layer + total * session.state_bytes + 3 * scores + 4 * unembedded
+    rows = min(budget.rows(size), budget.tokens // width)
     return max(1, rows // max(map(len, lines)))
+
+
+def _unembedded(metric: Metric, lines: Sequence[Sequence[Line]]) -> int:
+    """At most how many of a line's positions need every token's logit."""
+    if any(isinstance(read, Site) and read != logits() for read in metric.reads):
+        return max(map(_width, lines))
+    return 1 + max(len(line.lead) for own in lines for line in own)
