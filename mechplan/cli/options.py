@@ -22,9 +22,13 @@ OutDir = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, help="Seeds the splits, the controls and the intervals.")]
 Device = Annotated[
-    str | None, typer.Option(help="cpu, cuda, cuda:1, or auto to spread over all GPUs.", show_default="the GPU, if any")
+    str | None,
+    typer.Option(help="cpu, cuda, cuda:1, mps, or auto to spread over all GPUs.", show_default="the GPU, if any"),
 ]
-Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16.", show_default="safe for the device")]
+Dtype = Annotated[
+    str | None,
+    typer.Option(help="float32, bfloat16 or float16.", show_default="float32; above 1B parameters, a GPU's bfloat16"),
+]
 MemoryGb = Annotated[float | None, typer.Option(help="Memory for activations.", show_default="from the free memory")]
 Workers = Annotated[int, typer.Option(min=0, help="Start this many Ray workers on this machine.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this Ray cluster.")]

@@ -10,7 +10,8 @@ import torch
 
 from mechplan import organisms
 from mechplan.core.errors import InputError
-from mechplan.engine.models.load import ORGANISM, choose_device, choose_dtype, locate, read_config
+from mechplan.engine.models.devices import checked_dtype, choose_device, count_weights, default_dtype
+from mechplan.engine.models.load import ORGANISM, locate, read_config
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,14 @@ class Size:
     @classmethod
     def read(cls, name: str, device: str | None = None, dtype: str | None = None) -> Size:
         """The size that `load` would give. No organism is trained."""
-        kind = choose_dtype(dtype, choose_device(None if device == "auto" else device))
+        place = choose_device(None if device == "auto" else device)
+        asked = None if dtype is None else checked_dtype(dtype, place)
         config = _organism_config(name) if name.startswith(ORGANISM) else read_config(locate(name))
-        text, weights = config.get_text_config(), _count_weights(config, name)
+        weights = count_weights(config)
+        if weights is None:
+            raise InputError(f'"{name}" is a {config.model_type} model, which writes no text. Use a causal one.')
+        kind = asked or default_dtype(config, place)
+        text = config.get_text_config()
         layers, heads, width = text.num_hidden_layers, text.num_attention_heads, text.hidden_size
         kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (
             getattr(text, "head_dim", None) or width // heads
@@ -47,14 +53,3 @@ def _organism_config(name: str) -> Any:
     if config is None:
         raise InputError(f"{name} was not trained for this task. Use the command's default organism.")
     return config()
-
-
-def _count_weights(config: Any, name: str) -> int:
-    from transformers import AutoModelForCausalLM
-
-    try:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except ValueError:
-        raise InputError(f'"{name}" is a {config.model_type} model, which writes no text. Use a causal one.') from None
-    return sum(weight.numel() for weight in model.parameters())

@@ -11,6 +11,8 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 
 import mechplan as mp
+from mechplan.engine.models import devices
+from mechplan.methods.sizes import Size
 
 
 def test_a_multimodal_model_loads_without_installing_anything(tiny_folder, installs):
@@ -21,6 +23,49 @@ def test_a_multimodal_model_loads_without_installing_anything(tiny_folder, insta
 def test_the_dtype_passes_through(tiny_folder):
     for dtype, expected in ((None, torch.float32), ("bfloat16", torch.bfloat16), (torch.float16, torch.float16)):
         assert next(mp.load(tiny_folder("llama"), device="cpu", dtype=dtype).parameters()).dtype == expected
+
+
+@pytest.mark.parametrize(
+    ("cuda", "mps", "version", "expected"),
+    [
+        (True, True, "2.9.0", "cuda"),
+        (False, True, "2.10.0", "mps"),
+        (False, True, "2.8.0", "cpu"),
+        (False, False, "2.9.0", "cpu"),
+    ],
+)
+def test_the_default_device(cuda, mps, version, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    assert devices.choose_device(None).type == expected
+
+
+@pytest.mark.parametrize(
+    ("device", "native", "layers", "expected"),
+    [
+        ("cuda", True, 12, torch.float32),
+        ("cuda", True, 200, torch.bfloat16),
+        ("cuda", False, 200, torch.float32),
+        ("mps", True, 200, torch.bfloat16),
+        ("mps", False, 200, torch.float32),
+        ("cpu", True, 200, torch.float32),
+    ],
+)
+def test_only_a_large_model_defaults_to_bfloat16(device, native, layers, expected, monkeypatch):
+    """GPT-2 has 0.12B parameters, and 1.46B with 200 layers."""
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native or including_emulation)
+    monkeypatch.setattr(torch.backends.mps, "is_macos_or_newer", lambda *_: native)
+    assert devices.default_dtype(transformers.GPT2Config(n_layer=layers), torch.device(device)) == expected
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(10**9, torch.float32), (1000, torch.bfloat16)])
+def test_loading_and_the_forecast_take_the_same_default(limit, expected, tiny_folder, monkeypatch):
+    monkeypatch.setattr(devices, "_has_bfloat16", lambda _: True)
+    monkeypatch.setattr(devices, "SMALL_MODEL", limit)
+    folder = str(tiny_folder("gemma3-multimodal"))
+    assert next(mp.load(folder, device="cpu").parameters()).dtype == Size.read(folder, "cpu").dtype == expected
 
 
 def test_a_device_map_passes_through(tiny_folder):

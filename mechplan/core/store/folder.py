@@ -106,7 +106,12 @@ def _claim(path: Path, identity: dict[str, str]) -> None:
         return
     # A setting that a later release adds is absent from an earlier release's record.
     if changed := sorted(name for name in held if held[name] != identity.get(name)):
+        # The dtype is part of the model, and its default has changed. It is part of a folder's default name too.
+        hint = (
+            f" If only the dtype differs, go on with --out {path} and the one that the run began in: --dtype bfloat16 "
+            '(in Python, dtype="bfloat16"), once the default for every model on CUDA, or --dtype float32.'
+        )
         raise InputError(
             f"{path} holds a different run (not the same: {', '.join(changed)}). "
-            "Choose another folder, or delete this one."
+            f"Choose another folder, or delete this one.{hint if 'model' in changed else ''}"
         )

@@ -5,24 +5,20 @@ from __future__ import annotations
 import ipaddress
 import logging
 import math
-import os
 import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 from urllib.parse import urlsplit
 
 import torch
 
 from mechplan.core.errors import InputError, brief, require
 from mechplan.core.runtime import Runtime
+from mechplan.engine.models import patches
 
 CONNECT_SECONDS = 10
-_NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0"}
-# Despite its name, this is Ray's switch on every system between loopback and the machine's outer address.
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class Cluster(NamedTuple):
@@ -79,22 +75,20 @@ def _environment(address: str | None) -> Iterator[None]:
     """Ray's processes inherit these settings, and the caller's environment is left as it was."""
     loopback = address is None or _is_loopback(_host_and_port(address)[0])
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, _NO_REPORTS | (_LOOPBACK if loopback else {})))
+        stack.enter_context(patches.ray_without_reports())
         stack.enter_context(warnings.catch_warnings(action="ignore", category=FutureWarning))
-        if loopback:  # Ray read its switch when it was imported
-            stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        if loopback:
+            stack.enter_context(patches.ray_on_loopback())
         yield
 
 
 def _start(ray: Any, workers: int, gpus: int) -> None:
-    # Even with the dashboard and reporting off, Ray starts an API server that asks the cloud's metadata
-    # service which cloud this is. Nothing here needs that server. Looking for TPUs can ask the same service.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with patches.ray_without_api_server():
         ray.init(
             address="local",
             num_cpus=workers,
             num_gpus=gpus,
-            resources={"TPU": 0},
+            resources={"TPU": 0},  # looking for TPUs can ask the cloud's metadata service
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,

@@ -18,12 +18,14 @@ import torch
 from torch import Tensor
 
 from mechplan.core.errors import InputError, MechplanWarning
+from mechplan.core.portable import Portable
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Piece
 from mechplan.engine.executors.self_check import TOLERANCE
 from mechplan.engine.models.adapter import Adapter, adapt
-from mechplan.engine.models.load import ORGANISM, choose_device, load
+from mechplan.engine.models.devices import choose_device
+from mechplan.engine.models.load import ORGANISM, load
 from mechplan.engine.session import FLAGS, Session
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -89,6 +91,8 @@ def packed_task(task: Callable[[], Piece], model: Any) -> bytes:
                 return "runtime", astuple(value)
             if isinstance(value, Folder):  # the driver's disk; it saves the whole piece when that comes back
                 return "folder", None
+            if isinstance(value, Portable):  # pickled, it would be a plain tensor
+                return "portable", value.plain()
             if isinstance(value, Tensor) and value.device.type != "cpu":
                 return "tensor", value.detach().cpu()
             if value is model or (value is model.tokenizer and value is not None):
@@ -178,6 +182,7 @@ class Worker:
             "session": lambda: self.sessions.setdefault(detail, Session(self.model, detail)),
             "runtime": lambda: replace(Runtime(*detail), workers=0, ray=None, progress=False),
             "folder": Folder,
+            "portable": lambda: detail.as_subclass(Portable),
             "tensor": lambda: detail.to(self.device),
         }
         return makers[kind]()

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import importlib
 import re
-import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 
 from mechplan.core.errors import InputError, brief
+from mechplan.engine.models import patches
+from mechplan.engine.models.devices import checked_dtype, choose_device, default_dtype, main_device
 
 ORGANISM = "organism:"
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float64": torch.float64}
 
 
 def load(
@@ -30,17 +29,19 @@ def load(
 ) -> Any:
     """A `TransformerBridge` from a hub name, a folder or "organism:NAME".
 
-    By default it takes the GPU if there is one, in bfloat16 where that is native and else in float32.
+    By default it takes CUDA, else Apple's MPS, else the CPU. The default dtype is float32, but for a model
+    of more than a billion parameters on a GPU that has bfloat16.
     Remote code is never run, pickled weights are never read, and nothing is installed.
     """
     from transformer_lens.model_bridge import TransformerBridge
 
-    place = choose_device(device)
-    kind = choose_dtype(dtype, place)
+    place = choose_device(device) if device_map is None else main_device(device_map)
+    asked = None if dtype is None else checked_dtype(dtype, place)
     source = locate(name)
     config = read_config(source, revision)
     where = {"device": place} if device_map is None else {"device_map": device_map}
-    with _explained(source), _text_only(), _safetensors_only():
+    with _explained(source), patches.text_only(), patches.safetensors_only():
+        kind = asked or default_dtype(config, place)
         model = TransformerBridge.boot_transformers(source, dtype=kind, revision=revision, **where)
     model.cfg.mechplan_name, model.cfg.mechplan_revision = str(name), _revision(source, revision, config)
     return model.eval()
@@ -77,49 +78,11 @@ def read_config(source: str, revision: str | None = None) -> Any:
     return config
 
 
-def choose_device(device: str | torch.device | None) -> torch.device:
-    try:
-        place = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.empty(0, device=place)
-    except (RuntimeError, AssertionError, ImportError):
-        raise InputError(f'The device "{device}" is not available here. Use "cpu", or leave it out.') from None
-    return place
-
-
-def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    if dtype is None:  # never float16, which Gemma overflows
-        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if native else torch.float32
-    name = str(dtype).removeprefix("torch.")
-    if name not in DTYPES:
-        raise InputError(f"The dtype is one of {', '.join(DTYPES)}: found {brief(dtype)}.")
-    return DTYPES[name]
-
-
 def _revision(source: str, revision: str | None, config: Any) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
     cached = None if Path(source).is_dir() else try_to_load_from_cache(source, "config.json", revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else getattr(config, "_commit_hash", revision)
-
-
-@contextmanager
-def _text_only() -> Iterator[None]:
-    """TransformerLens runs `pip install torchvision` when a multimodal model's processor fails to load."""
-    from transformers import AutoProcessor
-
-    # On the class, because transformers may replace its own module object while it imports lazily.
-    skipped = mock.patch.object(AutoProcessor, "from_pretrained", return_value=None)
-    refused = mock.patch.object(subprocess, "check_call", side_effect=PermissionError("loading installs nothing"))
-    with skipped, refused:
-        yield
-
-
-@contextmanager
-def _safetensors_only() -> Iterator[None]:
-    refusal = InputError("This model's weights are pickled, which is not safe to read. Save them as safetensors.")
-    with mock.patch.object(torch, "load", side_effect=refusal):
-        yield
 
 
 @contextmanager
