@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from jaxtyping import Float
 
 from mechplan.core.edits import Edit, patch
@@ -13,6 +14,7 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.positions import Position, as_span
 from mechplan.core.sites import head, key, pattern, resid, value
 from mechplan.engine.run import Run
+from mechplan.methods.downloads import downloaded
 from mechplan.methods.patching import Align, Head, by_layer, patch_all
 
 MOST_HEADS = 10
@@ -56,10 +58,12 @@ def attention_between(
     run: Run, layers: Sequence[int], reader: Position, read: Position
 ) -> Float[np.ndarray, "layer head example"]:
     """Each head's attention from one span (its mean) to another (its total)."""
+    patterns = run.stream(*(pattern(i, pos=reader) for i in layers))
+    means = ([torch.stack(layer_patterns).mean(1)] for layer_patterns in patterns)
     rows = []
-    for example, patterns in zip(run.examples, run.stream(*(pattern(i, pos=reader) for i in layers)), strict=True):
+    for example, (weights,) in zip(run.examples, downloaded(means), strict=True):
         keys = list(example.positions(as_span(read)))
-        rows.append([weights[..., keys].sum(-1).mean(0).cpu().numpy() for weights in patterns])
+        rows.append(weights[..., keys].sum(-1).numpy())
     return np.moveaxis(np.array(rows, dtype=float), 0, -1)
 
 

@@ -20,10 +20,12 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 from sklearn.utils.class_weight import compute_sample_weight
 
 from mechplan.core.errors import InputError, brief
+from mechplan.core.portable import Portable
 from mechplan.core.sites import Site
 from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.engine.models.adapter import adapt
 from mechplan.engine.run import Run
+from mechplan.methods.downloads import downloaded
 
 FORMAT_VERSION = 1
 HIDDEN_UNITS = 128
@@ -42,14 +44,14 @@ def read_features(run: Run, sites: Sequence[Site], pool: Pool = "last") -> Float
     if pool not in _POOLS:
         raise InputError(f"pool is one of {', '.join(_POOLS)}: found {brief(pool)}.")
     rows: list[np.ndarray] = []
-    for example, slices in zip(run.examples, run.stream(*sites), strict=True):
-        vectors = [_POOLS[pool](one).flatten().cpu() for one in slices]
+    pooled = ([_POOLS[pool](one).flatten() for one in slices] for slices in run.stream(*sites))
+    for example, vectors in zip(run.examples, downloaded(pooled), strict=True):
         if len(widths := {len(vector) for vector in vectors} | {row.shape[1] for row in rows[:1]}) > 1:
             raise InputError(
                 f"{example.where}: features differ in width ({sorted(widths)}). "
                 'Use sites of one kind, and with pool="concat", spans of one length.'
             )
-        rows.append(torch.stack(vectors).numpy())
+        rows.append(torch.stack([*vectors]).numpy())
     return np.stack(rows)
 
 
@@ -118,7 +120,10 @@ class Probe:
         return outputs[:, 0] if self.classes is None else np.asarray(self.classes)[outputs.argmax(1)]
 
     def direction(self, label: Any = None) -> Float[torch.Tensor, "width"]:
-        """The unit vector, among raw activations, that raises a class over the others, or raises the number."""
+        """The unit vector, among raw activations, that raises a class over the others, or raises the number.
+
+        It lies on the CPU, and can be used as it is with activations on any device.
+        """
         if len(self.weights) > 1:
             raise InputError('Only a linear probe has a direction. Fit one with kind="linear".')
         weight = self.weights[0]
@@ -128,7 +133,8 @@ class Probe:
             vector = weight[:, list(self.classes).index(label)] - weight.mean(1)
         else:
             raise InputError(f"Name one of this probe's classes, {brief(self.classes)}: found {brief(label)}.")
-        return torch.nn.functional.normalize(torch.tensor(vector, dtype=torch.float32), dim=0)
+        unit = torch.nn.functional.normalize(torch.tensor(vector, dtype=torch.float32), dim=0)
+        return unit.as_subclass(Portable)
 
     def save(self, path: str | PathLike[str], *, model: Any = None) -> None:
         """Write one safetensors file. With `model`, it records whose activations the probe reads."""

@@ -1,13 +1,16 @@
+import copy
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import mechplan as mp
+from mechplan.core.store.fingerprint import fingerprint
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(400, 6)) * [1, 10, 0.1, 1, 1, 5] + 3
@@ -101,3 +104,20 @@ def test_a_sweep_reports_on_whole_groups(marked):
     _, report = mp.sweep_probes(run, labels, groups=np.arange(120) // 6, layers=[0])
     held = np.array(report.results["probe"].values.example, dtype=int) - 1
     assert set(np.bincount(held // 6)) == {0, 6}
+
+
+def test_a_direction_is_saved_shown_and_trained_as_a_plain_tensor(tmp_path):
+    direction = mp.Probe.fit(X, Z[:, 0]).direction()
+    plain = torch.from_numpy(direction.numpy().copy())
+    torch.save(direction, tmp_path / "direction.pt")
+    copies = [
+        torch.load(tmp_path / "direction.pt", weights_only=True),
+        safetensors.torch.load(safetensors.torch.save({"direction": direction}))["direction"],
+        copy.deepcopy(direction),
+    ]
+    assert all(torch.equal(one, plain) for one in copies)
+    assert fingerprint([mp.steer(mp.resid(1), direction)]) == fingerprint([mp.steer(mp.resid(1), plain)])
+    assert (repr(direction), f"{direction.norm():.2f}") == (repr(plain), "1.00")
+    weight = torch.nn.Parameter(direction)
+    (2 * weight @ plain).backward()
+    assert torch.equal(weight.grad, 2 * plain)

@@ -27,6 +27,7 @@ from mechplan.core.store.fingerprint import weights_digest
 from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.core.tokens import Tokens, common_prefix
 from mechplan.methods.analysis import Shape
+from mechplan.methods.downloads import downloaded
 from mechplan.studies.memory.cache import Cache, cache_folder
 from mechplan.studies.memory.conversation import counter, text_of
 
@@ -120,7 +121,8 @@ class Features:
         return array
 
     def _read_last(self, wanted: Sequence[Chain]) -> Iterator[torch.Tensor]:
-        return (state[0] for (state,) in self.run.on([chain.tokens for chain in wanted]).stream(mp.final()))
+        stream = self.run.on([chain.tokens for chain in wanted]).stream(mp.final())
+        return (state[0] for (state,) in downloaded(stream))
 
     def _read_layers(self, wanted: Sequence[Chain]) -> Iterator[torch.Tensor]:
         # The start that all share is read once, and each chain only from there on.
@@ -129,16 +131,21 @@ class Features:
         spans = [(0, start)] * bool(start) + [(start, len(chain.tokens)) for chain in wanted]
         sites = [mp.Site("hook_resid_post", layer, pos="new") for layer in range(self.shape.layers)]
         stream = self.run.on(mp.Prompts(rows, spans={"new": spans})).stream(*sites, mp.final("new"))
-        shared = [states.sum(0).cpu() for states in next(stream)] if start else [0] * (len(sites) + 1)
+        shared = torch.stack([states.sum(0) for states in next(stream)]).cpu() if start else torch.zeros(())
         for chain in wanted:
-            pooled = [_pooled(*layer, start, chain.ends) for layer in zip(next(stream), shared, strict=True)]
-            yield torch.stack(pooled, dim=2)
+            yield _pooled(next(stream), shared, start, chain.ends)
 
 
 def _pooled(
-    states: Float[torch.Tensor, "pos width"], before: Any, start: int, ends: Sequence[int]
-) -> Float[torch.Tensor, "prompt pooling width"]:
-    """`states` begin at position `start`, and `before` is the sum of those before it."""
-    stops = [end - start for end in ends]
-    sums = torch.stack([states[first:stop].sum(0) for first, stop in pairwise([0, *stops])]).cpu().cumsum(0)
-    return torch.stack([states[[stop - 1 for stop in stops]].cpu(), (sums + before) / torch.tensor(ends)[:, None]], 1)
+    layers: Sequence[Float[torch.Tensor, "pos width"]],
+    before: Float[torch.Tensor, "*layer_and_width"],
+    start: int,
+    ends: Sequence[int],
+) -> Float[torch.Tensor, "prompt pooling layer width"]:
+    """Each layer's states begin at position `start`, and `before` has the sums of those before it."""
+    stretches = list(pairwise([0, *(end - start for end in ends)]))
+    last = [states[stop - 1] for _, stop in stretches for states in layers]
+    sums = [states[first:stop].sum(0) for first, stop in stretches for states in layers]
+    found = torch.stack(last + sums).cpu().view(2, len(ends), len(layers), -1)
+    means = (found[1].cumsum(0) + before) / torch.tensor(ends)[:, None, None]
+    return torch.stack([found[0], means], dim=1)

@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 import mechplan as mp
 from mechplan.methods.analysis import Analysis
+from mechplan.methods.downloads import downloaded
 from mechplan.methods.probes import Probe
 from mechplan.studies.reasoning.agent import Agent
 from mechplan.studies.reasoning.traces import WINDOW, Trace, window_span
@@ -68,11 +69,17 @@ def fit_directions(
 
 
 def _read(agent: Agent, cuts: Sequence[tuple[Trace, int]], sites: Sequence[mp.Site]) -> dict[str, np.ndarray]:
+    run = agent.run([trace.decision.cut(trace.cuts[cut]) for trace, cut in cuts])
     means, norms = [], []
-    for windows in agent.run([trace.decision.cut(trace.cuts[cut]) for trace, cut in cuts]).stream(*sites):
-        means.append(torch.stack([states.mean(0).cpu() for states in windows]).numpy())
-        norms.append([float(states.norm(dim=-1).mean()) for states in windows])
+    for mean, norm in downloaded(map(_means_and_norms, run.stream(*sites))):
+        means.append(mean.numpy())
+        norms.append(norm.tolist())
     return {"means": np.stack(means), "norms": np.array(norms)}
+
+
+def _means_and_norms(windows: list[Float[torch.Tensor, "pos width"]]) -> list[torch.Tensor]:
+    states = torch.stack(windows)
+    return [states.mean(1), states.norm(dim=-1).mean(1)]
 
 
 def _actions(windows: Float[np.ndarray, "trace width"], answers: np.ndarray) -> dict[str, np.ndarray]:

@@ -18,7 +18,8 @@ import mechplan as mp
 from mechplan.core.errors import InputError
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis, Shape
-from mechplan.studies.reasoning.agent import OPTIONS, Agent, Forced
+from mechplan.methods.downloads import downloaded
+from mechplan.studies.reasoning.agent import Agent, Forced
 from mechplan.studies.reasoning.decisions import Decision
 from mechplan.studies.reasoning.sentences import cuts_of
 
@@ -169,18 +170,26 @@ def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site
         ]
     run = agent.run(branches, spans=spans)
     found: dict[str, list[Any]] = {}
-    for index, example, (scores, tokens, *read) in zip(owners, run.examples, run.stream(*OPTIONS, *sites), strict=True):
-        values = Forced.of(scores, tokens)._asdict() | (_hidden(read, example.spans["newest"]) if read else {})
+    rows = downloaded(map(_reduced, run.stream(mp.answers("options"), *sites)))
+    for index, example, (scores, *read) in zip(owners, run.examples, rows, strict=True):
+        values = Forced.of(scores, example.columns["options"])._asdict()
+        if read:
+            values |= _hidden(read, example.spans["newest"])
         for name, value in values.items():
             found.setdefault(f"{index}.{name}", []).append(value)
     return piece | {name: np.array(values) for name, values in found.items()}
 
 
-def _hidden(read: Sequence[torch.Tensor], newest: Sequence[int]) -> dict[str, Any]:
-    last, sentence, *patterns = read
-    attention = [float(pattern[0][:, list(newest)].sum(-1).mean()) for pattern in patterns]
-    means = (states.mean(0).cpu().numpy() for states in (last, sentence))
-    return dict(zip(Hidden._fields, (*means, np.mean(attention) if attention else np.nan), strict=True))
+def _reduced(read: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The options' scores, the two mean states, and each layer's mean attention to each token."""
+    states, patterns = read[1:3], read[3:]
+    return [read[0], *(one.mean(0) for one in states), *(pattern[0].mean(0) for pattern in patterns)]
+
+
+def _hidden(reduced: Sequence[torch.Tensor], newest: Sequence[int]) -> dict[str, Any]:
+    window, sentence, *weights = (one.numpy() for one in reduced)
+    attention = np.mean([float(layer[list(newest)].sum()) for layer in weights]) if weights else np.nan
+    return dict(zip(Hidden._fields, (window, sentence, attention), strict=True))
 
 
 def _trace(decision: Decision, cuts: Sequence[int], held: Piece, index: int) -> Trace:

@@ -11,6 +11,7 @@ import mechplan as mp
 from mechplan import views
 from mechplan.methods import handoff_report
 from mechplan.methods.analysis import Shape
+from mechplan.methods.downloads import downloaded
 from mechplan.methods.handoff import Handoff, HandoffSearch, changes
 from mechplan.methods.handoff_heads import attention_between, random_heads
 from mechplan.methods.patching import Head, head_names
@@ -88,7 +89,8 @@ def _choose_controls(study: Study, head_layers: Sequence[int] | None) -> dict[st
     comma = [] if fuses_comma(search.base.examples[0]) else _comma_heads(search, among, found.heads)
     sites = [mp.mlp_out(layer, "target") for layer in among]
     pairs = zip(search.base.stream(*sites), search.donor.stream(*sites), strict=True)
-    moved = np.mean([[float((a - b).norm()) for a, b in zip(*pair, strict=True)] for pair in pairs], axis=0)
+    distances = ([(a - b).norm() for a, b in zip(*pair, strict=True)] for pair in pairs)
+    moved = np.array([*downloaded(distances)], dtype=float).mean(0)
     return {"comma_heads": comma, "mlps": [among[i] for i in np.argsort(-moved, kind="stable")[: len(found.heads)]]}
 
 

@@ -10,6 +10,7 @@ import mechplan as mp
 from mechplan import views
 from mechplan.core.stats import Bootstrap, split
 from mechplan.core.store.folder import Piece
+from mechplan.methods.downloads import downloaded
 from mechplan.methods.probes import Probe
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.sections import Section, Study, by_name
@@ -36,7 +37,8 @@ def analyse(study: Study, layer: int) -> Section:
 
 def read_ahead(run: mp.Run, layer: int, seed: int) -> Piece:
     """For each distance, each held-out token's paragraph, and whether a probe and the commonest token guess it."""
-    states, found = [state.cpu().numpy() for state in run.read(mp.resid(layer))], {}
+    states = [state.numpy().copy() for (state,) in downloaded(run.stream(mp.resid(layer)))]
+    found = {}
     for ahead in AHEAD:
         x = np.concatenate([state[1:-ahead] for state in states])  # a first token's state is an outlier
         y = np.concatenate([example.tokens[1 + ahead :] for example in run.examples])

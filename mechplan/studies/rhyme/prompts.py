@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from jaxtyping import Float
+import torch
+from jaxtyping import Float, Int
 from torch import Tensor
 
 import mechplan as mp
@@ -124,4 +125,12 @@ def _rhyming(lines: Sequence[str], word: str) -> float:
 
 
 def _log_odds(logits: Float[Tensor, "pos vocab"], donor: list[int], base: list[int]) -> Tensor:
-    return logits[-1, donor].logsumexp(0) - logits[-1, base].logsumexp(0)
+    ours, theirs = (logits[-1, _ids(tuple(family), logits.device)] for family in (donor, base))
+    return ours.logsumexp(0) - theirs.logsumexp(0)
+
+
+@lru_cache(maxsize=4096)
+def _ids(family: tuple[int, ...], device: torch.device) -> Int[Tensor, "token"]:
+    """A family goes to the device once, and not for each cell of a sweep."""
+    with torch.inference_mode(False):  # a later call may need gradients
+        return torch.tensor(family, device=device)
