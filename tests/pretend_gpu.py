@@ -9,6 +9,7 @@ Importing it registers a backend for the life of the process, so give it a proce
 """
 
 import functools
+import gc
 import sys
 import time
 from collections import Counter
@@ -81,10 +82,14 @@ def counting(blame=None):
 
 @contextmanager
 def timing():
-    """Gives a `Clock`, which is right once the block has ended. Dispatch is part of the device's time."""
-    unseen = _unseen_seconds()
+    """Gives a `Clock`, which is right once the block has ended. Dispatch is part of the device's time.
+
+    The part of dispatch that runs outside this file is estimated, and errs low. So host time errs high, and
+    by more where there are more operations.
+    """
     with _clocked() as clock:
         yield clock
+    unseen = _unseen_seconds()
     clock.device += unseen * clock.operations
     clock.host -= unseen * clock.operations
 
@@ -93,21 +98,27 @@ def timing():
 def _clocked():
     clock = Clock()
     _clocks.append(clock)
+    gc.freeze()  # or one collection of all that was imported would outweigh a short block
     start = time.thread_time()
     try:
         yield clock
     finally:
         clock.host = time.thread_time() - start - clock.device
+        gc.unfreeze()
         _clocks.pop()
 
 
-@functools.cache
 def _unseen_seconds():
-    """What torch spends on an operation before and after it calls us: all the host time of a bare loop."""
-    x = torch.ones(1, device="gpu:0")
+    """What torch spends on an operation before and after it calls us: all the host time of a bare loop.
+
+    The loop has a model's mix of operations, because views and products cost more to dispatch than a sum.
+    """
+    x, weight = torch.ones(2, 4, 4, device="gpu:0"), torch.ones(4, 4, device="gpu:0")
     with _clocked() as clock, torch.no_grad():
-        for _ in range(5000):
-            x + x
+        for _ in range(100):
+            y = torch.nn.functional.linear(torch.layer_norm(x, [4]), weight, weight[0])
+            heads = y.view(2, 4, 2, 2).transpose(1, 2)
+            (heads @ heads.mT * 0.5).softmax(-1).sum(1) + x
     return clock.host / clock.operations
 
 
@@ -244,6 +255,8 @@ def _compute(op, args, kwargs):
     if rules.tf32 and op.overloadpacket in PRODUCTS:
         plain = (*plain[:-2], *map(_tf32, plain[-2:]))
     options = {name: CPU if name == "device" and _is_gpu(x) else _map(_host, x) for name, x in kwargs.items()}
+    if op is aten.histc.default:  # CUDA's takes integers too
+        return op(plain[0].double(), *plain[1:], **options).to(plain[0].dtype)
     return op(*plain, **options)
 
 

@@ -1,5 +1,8 @@
 """Tiny random models of every family, with biases and norm gains that are not 0 or 1."""
 
+import re
+
+import numpy as np
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -113,6 +116,19 @@ ANSWERS = {"base_answer": [" Mary", " James", " Dan"], "donor_answer": [" John",
 def pairs(**changes):
     """Three pairs of mixed lengths, all longer than the sliding window."""
     return mp.Pairs(**{"base": BASES, "donor": DONORS, **ANSWERS, **changes})
+
+
+def ragged_pairs(count):
+    """Pairs of up to 16 lengths, from 12 tokens, which differ in one word about two thirds of the way along."""
+    random, words = np.random.default_rng(0), re.findall(" [a-z]+", TEXT)
+    rows = []
+    for number in range(count):
+        first, second = random.choice([" John", " Mary", " Tom", " James", " Dan", " Sid"], 2, replace=False)
+        filler = random.choice(words, 4 + number % 16)
+        before, after = "".join(filler[len(filler) // 3 :]), "".join(filler[: len(filler) // 3])
+        texts = [f"When{first} and{second}{before},{giver}{after} gave to" for giver in (first, second)]
+        rows.append((*texts, str(second), str(first)))
+    return mp.Pairs(*zip(*rows, strict=True))
 
 
 def runs(model, executor="fast", **runtime):

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import softmax
 
+from mechplan.core.metrics import Sample
 from mechplan.studies.belief.visits import Visits
 from mechplan.studies.reasoning.decisions import Decision
 
@@ -41,6 +42,16 @@ class Talkative(Corridor):
 def decision(world, state, answer, trajectory="1", reasoning=""):
     best = tuple(np.array(world.actions)[world.optimal[world.index[state]]].tolist())
     return Decision(world.environment.prompt(state), reasoning, world.actions, answer, trajectory, 0, best, state=state)
+
+
+def scripted(decisions):
+    """In place of a random model's text: mostly good moves, some random ones and some that are no answer."""
+    for one in decisions:
+        rng = np.random.default_rng([int(one.trajectory), one.step])
+        answer = rng.choice([*one.best * 5, *one.options, "<b>jump</b>"])
+        text = Sample(f'Let me think. I go {answer}. {one.prompt[-18:]}\n\n{{"action": "{answer}"}}')
+        text.finished = True
+        yield text
 
 
 def code(world, states):

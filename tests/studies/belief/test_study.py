@@ -6,7 +6,6 @@ import pytest
 import worlds
 
 import mechplan as mp
-from mechplan.core.metrics import Sample
 from mechplan.studies.belief import study_belief
 from mechplan.studies.belief.findings import Findings
 from mechplan.studies.belief.report import finding
@@ -19,21 +18,11 @@ SMALL = {"trajectories": 22, "max_steps": 4, "max_tokens": 4, "questioned": 6, "
 PARTS = ("gap", "information", "regret", "entropy")
 
 
-def scripted(_, decisions, sampling):
-    """In place of a random model's text: mostly good moves, some random ones and some that are no answer."""
-    for one in decisions:
-        rng = np.random.default_rng([int(one.trajectory), one.step])
-        answer = rng.choice([*one.best * 5, *one.options, "<b>jump</b>"])
-        text = Sample(f'Let me think. I go {answer}. {one.prompt[-18:]}\n\n{{"action": "{answer}"}}')
-        text.finished = True
-        yield text
-
-
 @pytest.fixture(scope="module")
 def played(tiny_model, tmp_path_factory):
     out = tmp_path_factory.mktemp("belief")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Agent, "respond", lambda *given: list(scripted(*given)))
+        patch.setattr(Agent, "respond", lambda _, decisions, sampling: list(worlds.scripted(decisions)))
         return study_belief(tiny_model("llama"), worlds.Talkative(), out=out, **SMALL), out
 
 
