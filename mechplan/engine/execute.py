@@ -1,129 +1,148 @@
-"""Answering requests: choose an executor, work in chunks that fit, and let no overflow through."""
+"""Answering a request: choose an executor, work in chunks that fit, and let no overflow through."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 import torch
 
 from mechplan.core.errors import InputError, warn
 from mechplan.core.metrics import Readable
+from mechplan.core.sites import LOGITS, logits
+from mechplan.engine import progress
 from mechplan.engine.executors import fast, plain
-from mechplan.engine.executors.self_check import UnsafeReuse, self_check, watching_torch_hooks
-from mechplan.engine.planning.binding import Unmeasured
-from mechplan.engine.planning.graph import Graph
-from mechplan.engine.planning.jobs import Job
-from mechplan.engine.session import Overflow, Session
+from mechplan.engine.executors.blocks import Block, Overflow
+from mechplan.engine.executors.self_check import self_check
+from mechplan.engine.executors.torch_hooks import UnsafeReuse
+from mechplan.engine.planning.binding import bind
+from mechplan.engine.planning.budget import DoesNotFit, is_out_of_memory
+from mechplan.engine.planning.chunks import Pending, chunks
+from mechplan.engine.planning.jobs import Request, read_of
+from mechplan.engine.session import Session
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
 
-MOST_REQUESTS = 8192  # in one chunk, which bounds the planner's own memory
+T = TypeVar("T")
 
 
-class Request(NamedTuple):
-    run: Run
-    example: int
-    reads: Sequence[Readable]
+def execute(run: Run, request: Request, cells: Pending, digest: Callable[[Block], T], label: str) -> Iterator[T]:
+    """`digest` of each block of these cells, in any order. `run` is any of the request's.
+
+    Between blocks, the model is as the caller left it.
+    """
+    session = run.session
+    pending = cells & ~request.absent
+    reuse = bool(pending.any()) and _may_reuse(run, request)
+    with progress.bar(session.runtime, label, int(pending.sum())) as bar:
+        while pending.any():
+            try:
+                for digested in _within_memory(session, request, pending, reuse, digest, bar):
+                    session.note("fast" if reuse else "plain")
+                    yield digested
+            except UnsafeReuse as reason:
+                reuse = _fall_back(session, str(reason))
+            except Overflow as overflow:
+                raise _overflow_error(session, request, overflow) from None
 
 
-class Reply(NamedTuple):
-    """What was read, or None for an example that is left unmeasured."""
-
-    values: list[Any] | None
-    unedited: bool = False  # whether the run's edits are known to change nothing for this example
-
-
-Getters = list[Callable[[], Any]]
-
-
-def validate(session: Session, requests: Sequence[Request]) -> None:
-    """Raise whatever bad input would raise, without a forward pass."""
-    done = 0
-    while done < len(requests):
-        done += len(_build(session, requests, done, reuse=False)[1])
+def read_blocks(runs: Sequence[Run], reads: Sequence[Readable]) -> Iterator[Block]:
+    """These reads, for every example of each run."""
+    request = bind(runs, reads)
+    if request.absent.any():
+        where = request.example(*np.argwhere(request.absent)[0]).where
+        raise InputError(f"{where} lacks a span marked if_present, which only a sweep can leave out.")
+    return execute(runs[0], request, ~request.absent, lambda block: block, "Running")
 
 
-def execute(session: Session, requests: Sequence[Request]) -> Iterator[Reply]:
-    """A reply for each request, in order. Between replies, the model is as the caller left it."""
-    session.refresh()
-    reuse, done = _may_reuse(session, requests), 0
-    while done < len(requests):
-        graph, wanted = _build(session, requests, done, reuse)
+def in_order(blocks: Iterator[Block], count: int) -> Iterator[list[Any]]:
+    """Each cell's values, by run and then by example, for runs of `count` examples."""
+    waiting: dict[int, list[Any]] = {}
+    turn = 0
+    for block in blocks:
+        for cell, *values in zip((block.runs * count + block.examples).tolist(), *block.values, strict=True):
+            waiting[cell] = values
+        while turn in waiting:
+            yield waiting.pop(turn)
+            turn += 1
+
+
+def _within_memory(
+    session: Session, request: Request, pending: Pending, reuse: bool, digest: Callable[[Block], T], bar: Any
+) -> Iterator[T]:
+    """Cells leave `pending` as they are done. Wherever memory runs out, the rest is planned again for half as much."""
+    budget = session.budget
+    before = replace(budget)
+    while pending.any():
         try:
-            _run(graph)
-        except UnsafeReuse as reason:
-            reuse = _fall_back(session, str(reason))
-            continue
-        except Overflow as overflow:
-            raise _overflow_error(session, requests[done : done + len(wanted)], overflow.job) from None
-        for request, getters in zip(requests[done:], wanted, strict=False):
-            if getters is None:
-                yield Reply(None)
-            else:
-                yield Reply([get() for get in getters], graph.is_unedited(request.run, request.example))
-        done += len(wanted)
-        del graph, wanted, getters
+            return (yield from _digested(session, request, pending, reuse, digest, bar))
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        if not budget.halve():  # out here, where the error no longer holds the failed pass's tensors
+            session.budget = before
+            raise DoesNotFit(session.adapter.device)
 
 
-def _build(
-    session: Session, requests: Sequence[Request], first: int, reuse: bool
-) -> tuple[Graph, list[Getters | None]]:
-    graph = Graph(session, reuse)
-    wanted: list[Getters | None] = []
-    for run, example, reads in requests[first : first + MOST_REQUESTS]:
-        if graph.bytes > session.budget.bytes / 3 and not run.hooks:
-            break
-        try:
-            wanted.append([graph.want(run, example, read) for read in reads])
-        except Unmeasured:
-            wanted.append(None)
-    return graph, wanted
+def _digested(
+    session: Session, request: Request, pending: Pending, reuse: bool, digest: Callable[[Block], T], bar: Any
+) -> Iterator[T]:
+    left = int(pending.sum())
+    for chunk in chunks(request, pending, session.budget, reuse):
+        bar.update(bar.total - left - bar.n)
+        for block in (fast if reuse else plain).blocks(session, chunk, partial(_advance, bar, len(chunk))):
+            digested = digest(block)
+            pending[block.runs, block.examples] = False
+            yield digested
+        left -= len(chunk)
 
 
-def _run(graph: Graph) -> None:
-    session = graph.session
-    if graph.reuse and any(job.hooks for job in graph.edited):
-        raise UnsafeReuse("a raw hook function sees whole batches")
-    if graph.reuse and graph.needs_plain:
-        raise UnsafeReuse("a site lies past the final norm")
-    with session.adapter.evaluating():
-        if graph.reuse:
-            with watching_torch_hooks(session.adapter):
-                fast.execute(graph)
-        else:
-            plain.execute(graph)
-    session.executors.add("fast" if graph.reuse else "plain")
-    for job in (*graph.unedited.values(), *graph.edited):
-        for read in job.reads.values():
-            read.makers.clear()  # a cycle would keep the jobs' keys and values until the collector ran
-            # Attention scores are rightly minus infinity where they are masked.
-            if not (read.value.max() if read.point.keyed else read.value.abs().max()).isfinite():
-                raise Overflow(job)
+def _advance(bar: Any, cells: int, share: float) -> None:
+    bar.update(min(cells * share, bar.total - bar.n))
 
 
-def _may_reuse(session: Session, requests: Sequence[Request]) -> bool:
-    if session.runtime.executor == "plain" or not requests:
+def _unchecked(session: Session, request: Request, pending: Pending, reuse: bool) -> Iterator[Block]:
+    """From the executor that is named, quietly."""
+    with progress.bar(replace(session.runtime, progress=False), "", int(pending.sum())) as bar:
+        yield from _within_memory(session, request, pending, reuse, lambda block: block, bar)
+
+
+def _may_reuse(run: Run, request: Request) -> bool:
+    session, survey = run.session, run.session.survey
+    if session.runtime.executor == "plain":
         return False
     if session.adapter.has_user_hooks():
         return _fall_back(session, "the model has hooks attached")
-    if not session.survey.checked:
+    if not survey.checked:
         try:
-            session.survey.reuse_problem = self_check(requests[0].run, partial(_answer, session))
+            survey.reuse_problem = self_check(run, _last_logits)
         except UnsafeReuse as reason:
             return _fall_back(session, str(reason))
-        session.survey.checked = True
-    return session.survey.reuse_problem is None or _fall_back(session, session.survey.reuse_problem)
+        survey.checked = True
+    problem = survey.reuse_problem or _needs_plain(request, survey.final.order)
+    return problem is None or _fall_back(session, problem)
 
 
-def _answer(session: Session, runs: Sequence[Run], reads: Sequence[Readable], reuse: bool) -> torch.Tensor:
-    graph, ran = Graph(session, reuse), set(session.executors)
-    getters = [graph.want(run, i, read) for run in runs for i in range(len(run)) for read in reads]
-    _run(graph)
-    session.executors = ran
-    return torch.cat([get().flatten().float().cpu() for get in getters])
+def _needs_plain(request: Request, final_order: int) -> str | None:
+    if request.has_hooks:
+        return "a raw hook function sees whole batches"
+    changes = {change for job in request.involved for change in job.changes}
+    points = [change.point for change in changes]
+    points += [feed.point for change in changes for feed in change.feeds]
+    points += [read.point for read in map(read_of, request.wanted[0]) if read and read.point.name != LOGITS]
+    return "a site lies past the final norm" if any(point.order > final_order for point in points) else None
+
+
+def _last_logits(runs: Sequence[Run], reuse: bool) -> torch.Tensor:
+    request = bind(runs, [logits()])
+    blocks = _unchecked(runs[0].session, request, ~request.absent, reuse)
+    on_cpu = (block._replace(values=[block.values[0].cpu()]) for block in blocks)
+    return torch.cat([scores.flatten() for (scores,) in in_order(on_cpu, len(runs[0]))])
 
 
 def _fall_back(session: Session, reason: str) -> bool:
@@ -133,27 +152,28 @@ def _fall_back(session: Session, reason: str) -> bool:
     return False
 
 
-def _overflow_error(session: Session, requests: Sequence[Request], failed: Job) -> InputError:
-    layer = _first_overflow(session, requests, failed)
+def _overflow_error(session: Session, request: Request, overflow: Overflow) -> InputError:
+    layer = _first_overflow(session, request, overflow)
     place = "after the last layer" if layer is None else f"in layer {layer}"
     dtype = session.adapter.describe()["dtype"]
     fix = (
         'Load the model with dtype="float32" or "bfloat16"' if dtype == "float16" else "Check the edits and the weights"
     )
-    return InputError(f"{failed.where}: an activation is not finite {place}, in {dtype}. {fix}.")
+    where = request.example(overflow.run, overflow.example).where
+    return InputError(f"{where}: an activation is not finite {place}, in {dtype}. {fix}.")
 
 
-def _first_overflow(session: Session, requests: Sequence[Request], failed: Job) -> int | None:
-    """Run the failed prompt's jobs again, plainly, and watch each layer's output."""
-    graph, _ = _build(session, [r for r in requests if r.run.examples[r.example].where == failed.where][:512], 0, False)
-    adapter, broken = session.adapter, []
+def _first_overflow(session: Session, request: Request, overflow: Overflow) -> int | None:
+    """Run the failed cell again, plainly, and watch each layer's output."""
+    pending = np.zeros_like(request.absent)
+    pending[overflow.run, slice(None) if request.has_hooks else overflow.example] = True
+    broken = []
 
     def watch(layer: int, state: torch.Tensor, hook: Any) -> None:
         if not state.isfinite().all():
             broken.append(layer)
 
-    watchers = [(f"blocks.{layer}.hook_resid_post", partial(watch, layer)) for layer in range(adapter.layers)]
-    graph.generations.clear()
-    with adapter.evaluating(), adapter.hooked(watchers):
-        plain.execute(graph)
+    watchers = [(f"blocks.{layer}.hook_resid_post", partial(watch, layer)) for layer in range(session.adapter.layers)]
+    with session.adapter.hooked(watchers), suppress(Overflow):
+        list(_unchecked(session, request, pending & ~request.absent, reuse=False))
     return min(broken, default=None)

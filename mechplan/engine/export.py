@@ -10,11 +10,11 @@ from torch import Tensor
 
 from mechplan.core.errors import InputError
 from mechplan.core.sites import Site
-from mechplan.engine.executors import plain
-from mechplan.engine.executors.hooks import Row, Visit, visits
+from mechplan.engine.executors import plain_hooks
+from mechplan.engine.executors.plain import Passes
+from mechplan.engine.executors.plain_hooks import hooks_for
 from mechplan.engine.models.adapter import Hook
-from mechplan.engine.models.survey import Point
-from mechplan.engine.planning.graph import Graph
+from mechplan.engine.planning.binding import bind
 from mechplan.engine.session import Session
 
 if TYPE_CHECKING:
@@ -36,19 +36,21 @@ def named_hooks(session: Session, name: str | Callable[[str], bool], fn: Callabl
 
 
 def fwd_hooks(run: Run) -> list[Hook]:
-    run.session.refresh()
-    graph = Graph(run.session, reuse=False)
-    jobs = [graph.job(run, index) for index in range(len(run))]
-    with run.session.adapter.evaluating():
-        plain.execute(graph)  # nothing is read from the jobs themselves, so only their sources run
-    planned = visits([Row(job.changes, (), 0, len(job.tokens)) for job in jobs])
+    request = bind([run], [])
+    if request.absent.any():
+        where = run.examples[int(request.absent.argmax())].where
+        raise InputError(f"{where} lacks a span marked if_present, which only a sweep can leave out.")
+    passes = Passes(run.session)
+    lines = [passes.line(request.jobs[0], index, example.tokens) for index, example in enumerate(run.examples)]
+    for sources in passes.batches():  # nothing is read from the lines themselves
+        passes.run(sources)
     shape = tuple(run.tokens.shape)
-    hooks = [(point.name, partial(_on_run_tokens, visit, point, shape)) for point, visit in planned.items()]
+    hooks = [(point.name, partial(_on_run_tokens, hook, shape)) for point, hook in hooks_for(lines).items()]
     return run.session.adapter.as_tl_hooks([*run.hooks, *hooks])
 
 
-def _on_run_tokens(visit: Visit, point: Point, shape: tuple[int, ...], activation: Tensor, hook: Any) -> Tensor | None:
-    found = (len(activation), activation.shape[point.axis or 1])
+def _on_run_tokens(own: plain_hooks.Hook, shape: tuple[int, ...], activation: Tensor, hook: Any) -> Tensor | None:
+    found = (len(activation), activation.shape[own.point.axis or 1])
     if found != shape:
         raise InputError(f"These hooks are for run.tokens, of shape {shape}, and the model was given {found}.")
-    return visit(activation)
+    return own(activation)

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 
-from tqdm.auto import tqdm
-
 from mechplan.core.store.folder import Folder, Piece
+from mechplan.engine import progress
 from mechplan.engine.cluster import pool
 from mechplan.engine.session import Session
 
@@ -17,18 +16,20 @@ def complete(session: Session, tasks: Tasks, folder: Folder, label: str) -> list
     """Every task's piece, in order. A name must identify its piece's content: a saved one is not computed again."""
     done = {name: piece for name in tasks if (piece := folder.load(name)) is not None}
     left = {name: task for name, task in tasks.items() if name not in done}
-    hidden = not session.runtime.progress or not left
-    with tqdm(
-        desc=label, total=len(tasks), initial=len(done), unit="piece", disable=hidden, leave=False, delay=1
-    ) as bar:
-        for name, piece in _computed(session, left):
-            folder.save(name, piece)
-            done[name] = piece
-            bar.update()
+    for name, piece in computed(session, left, label, len(done)):
+        folder.save(name, piece)
+        done[name] = piece
     return [done[name] for name in tasks]
 
 
-def _computed(session: Session, tasks: Tasks) -> Iterator[tuple[str, Piece]]:
-    if tasks and (session.runtime.workers or session.runtime.ray):
-        return pool.computed(session, tasks)
-    return ((name, task()) for name, task in tasks.items())
+def computed(session: Session, tasks: Tasks, label: str, done: int = 0) -> Iterator[tuple[str, Piece]]:
+    """Each task's piece, as soon as it is finished. `done` counts the pieces that were before."""
+    here = ((name, task()) for name, task in tasks.items())
+    with progress.bar(session.runtime, label, done + len(tasks), done) as bar:
+        for finished in pool.computed(session, tasks) if tasks and on_ray(session) else here:
+            yield finished
+            bar.update()
+
+
+def on_ray(session: Session) -> bool:
+    return bool(session.runtime.workers or session.runtime.ray)

@@ -23,9 +23,9 @@ from mechplan.core.sites import Site, Source, logits
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, common_prefix
 from mechplan.engine import export, subset, sweep
-from mechplan.engine.execute import Request, execute, validate
+from mechplan.engine.execute import in_order, read_blocks
 from mechplan.engine.models.adapter import Hook
-from mechplan.engine.planning.binding import Placed
+from mechplan.engine.planning.binding import Placed, bind
 from mechplan.engine.session import Session
 
 
@@ -100,19 +100,11 @@ class Run:
 
     def stream(self, *reads: Readable) -> Iterator[list[Any]]:
         """For each example in turn, what a metric with these reads would be given. Memory stays flat."""
-        for example, reply in zip(self.examples, execute(self.session, self._requests(reads)), strict=True):
-            if reply.values is None:
-                raise InputError(f"{example.where} lacks a span marked if_present, which only a sweep can leave out.")
-            yield sweep.as_float32(reply.values)
-
-    def _requests(self, reads: Sequence[Readable]) -> list[Request]:
-        if wrong := [read for read in reads if not isinstance(read, Readable)]:
-            raise InputError(f"A run can read sites, answers, columns and samples: found {brief(wrong[0])}.")
-        return [Request(self, index, reads) for index in range(len(self))]
+        yield from in_order(read_blocks([self], reads), len(self))
 
     def read(self, site: Readable) -> list[Any]:
         """Each example's slice at a site. They may differ in length."""
-        return [value.clone() if isinstance(value, Tensor) else value for (value,) in self.stream(site)]
+        return [value for (value,) in self.stream(site)]
 
     def __getitem__(self, site: Readable) -> Float[Tensor, "example pos ..."]:
         """The slices at a site, stacked, in float32."""
@@ -126,10 +118,15 @@ class Run:
 
     def mean(self, site: Site) -> Float[Tensor, "..."]:
         """The mean at a site over all examples and its positions. Patch it in for mean ablation."""
-        total, count = torch.zeros(()), 0
-        for (value,) in self.stream(site):
-            total, count = total + value.sum(0), count + len(value)
-        return total / count
+        blocks = read_blocks([self], [site])
+        summed = (block._replace(values=_sums(*block.values)) for block in blocks)
+        total = torch.zeros(())
+        count = 0
+        # In the examples' order, so that the last bit, which a saved run's identity holds, doesn't follow the blocks.
+        for own, positions in in_order(summed, len(self)):
+            total = total + own
+            count += positions
+        return (total / count).to(self.session.adapter.device)
 
     def shuffled(self, seed: int = 0) -> Run:
         """This run's prompts in another order, none in its own place. Patch from it for resample ablation."""
@@ -168,11 +165,15 @@ class Run:
 
     def check(self, *reads: Readable) -> None:
         """Raise now whatever these reads, or this run's edits, would raise later."""
-        validate(self.session, self._requests(reads or (logits(),)))
+        bind([self], reads or (logits(),))
 
     def fwd_hooks(self) -> list[Hook]:
         """The edits as plain hooks, for `model.run_with_hooks(run.tokens, fwd_hooks=...)`."""
         return export.fwd_hooks(self)
+
+
+def _sums(slices: Float[Tensor, "example pos ..."]) -> tuple[Float[Tensor, "example ..."], list[int]]:
+    return slices.sum(1).cpu(), [slices.shape[1]] * len(slices)
 
 
 def _flatten(edits: Iterable[Any]) -> Iterator[Any]:

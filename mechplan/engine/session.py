@@ -7,25 +7,21 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
 from mechplan.core.errors import InputError
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example
 from mechplan.engine.models.adapter import Adapter, adapt
-from mechplan.engine.models.precision import measured
+from mechplan.engine.models.precision import Precision, measured
 from mechplan.engine.models.survey import Point, Survey
-from mechplan.engine.planning.budget import Budget, state_bytes
-from mechplan.engine.planning.jobs import Job
+from mechplan.engine.planning.budget import Budget, DoesNotFit, is_out_of_memory, state_bytes
 
 FLAGS = ("use_attn_result", "use_split_qkv_input", "use_hook_mlp_in", "use_attn_in", "ungroup_grouped_query_attention")
 _SURVEYS: WeakKeyDictionary[Any, tuple[Any, Survey]] = WeakKeyDictionary()
-
-
-class Overflow(Exception):
-    """A job gave a value that is not finite."""
-
-    def __init__(self, job: Job):
-        self.job = job
 
 
 class Session:
@@ -35,14 +31,27 @@ class Session:
         self.adapter, self.runtime = adapt(model), runtime
         self.state_bytes = state_bytes(self.adapter)
         self.executors: set[str] = set()
+        self.last_executor = ""
 
     @cached_property
     def survey(self) -> Survey:
         precision = measured(self.adapter.dtype, self.adapter.device)
         signature = (*_signature(self.adapter), precision)
         if _SURVEYS.get(self.adapter.model, (None,))[0] != signature:
-            _SURVEYS[self.adapter.model] = signature, Survey(self.adapter, precision)
+            _SURVEYS[self.adapter.model] = signature, self._surveyed(precision)
         return _SURVEYS[self.adapter.model][1]
+
+    def _surveyed(self, precision: Precision) -> Survey:
+        try:
+            return Survey(self.adapter, precision)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):  # on a few tokens, which leaves nothing to halve
+                raise DoesNotFit(self.adapter.device) from None
+            raise
+
+    def note(self, executor: str) -> None:
+        self.executors.add(executor)
+        self.last_executor = executor
 
     def refresh(self) -> None:
         """Notice a flag or a dtype that was changed since the last call."""
@@ -55,6 +64,11 @@ class Session:
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         return self.adapter.end_tokens()
+
+    def unembed(self, state: Float[Tensor, "*row width"], tokens: Any = None) -> Float[Tensor, "*row token"]:
+        """Logits in float32, within the budget."""
+        with torch.no_grad():
+            return self.adapter.unembed(state, tokens, self.budget.bytes / 8)
 
     def point(self, site: Site) -> Point:
         return self.survey.point(site)

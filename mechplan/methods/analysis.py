@@ -59,11 +59,29 @@ class Analysis:
         record = views.table(
             ["Setting", "Value"], [(name, str(value)) for name, value in rows], fold="How this was run"
         )
-        whole = {**summary, **facts, "settings": self.settings}
-        report = Report(title, [*parts, record], finding=finding, summary=whole, results=results)
+        floors = _noise_floors((results or {}).values())
+        whole = {**summary, **facts, **({"noise_floor": floors} if floors else {}), "settings": self.settings}
+        report = Report(
+            title, [*parts, *self._rounding(floors), record], finding=finding, summary=whole, results=results
+        )
         if self.folder.path is not None and self.owns_folder:
             report.save(self.folder.path)
         return report
+
+    def _rounding(self, floors: Mapping[str, float]) -> list[Any]:
+        if not floors:
+            return []
+        header = [f"Rounding in {self.session.survey.precision.name}", "moves one example by about"]
+        return [views.table(header, [(metric, f"{floor:.2g}") for metric, floor in floors.items()], console=True)]
+
+
+def _noise_floors(results: Iterable[Result]) -> dict[str, float]:
+    """The largest that was measured, for each metric."""
+    floors: dict[str, float] = {}
+    for facts in (result.provenance for result in results):
+        if facts.get("noise_floor") is not None:
+            floors[facts["metric"]] = max(facts["noise_floor"], floors.get(facts["metric"], 0))
+    return floors
 
 
 @contextmanager

@@ -205,6 +205,7 @@ class HandoffSearch:
         axes = {"layer": layers, "head": range(self.base.session.adapter.heads)}
         effects = self.sweep(lambda *one: self.edits.simple([one]), axes, "Patching each head at the target", found)
         facts = {**effects.provenance, "metric": "attention", "title": "Attention from the target to the source"}
+        facts.pop("noise_floor", None)  # it is in the metric's units
         weights = attention_between(self.base, layers, "target", "source")
         attention = Result.from_arrays(weights, {**axes, "example": effects.values.example.values}, provenance=facts)
         found.results |= {"heads": effects, "attention": attention}

@@ -15,29 +15,51 @@ import mechplan as mp
 from mechplan.core.store import lock
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import open_folder
-from mechplan.engine import sweep
+from mechplan.engine import ledger
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "run-v1"
 
 
 @pytest.fixture
 def computed(monkeypatch):
-    """Makes pieces small, and lists each one that is computed."""
-    pieces, compute = [], sweep._piece
-    monkeypatch.setattr(sweep, "PIECE_VARIANTS", 4)
-    monkeypatch.setattr(sweep, "_piece", lambda *args: pieces.append(args) or compute(*args))
-    return pieces
+    """Makes pieces small, and lists the number of cells in each block that is computed."""
+    counts, record = [], ledger.Ledger.record
+    monkeypatch.setattr(ledger, "PIECE_VARIANTS", 4)
+    monkeypatch.setattr(ledger.Ledger, "record", lambda *args: counts.append(len(args[1].values)) or record(*args))
+    return counts
 
 
 def test_only_missing_or_damaged_pieces_are_computed_again(tiny_model, tmp_path, computed):
     first = mp.patch_heads(tiny_model("llama"), tiny.pairs(), out=tmp_path)
-    gone, damaged, *kept = sorted((tmp_path / "pieces").iterdir())
+    assert sum(computed) == (2 + 12) * 3
+    (gone,), (damaged,) = (tmp_path.glob(f"pieces/*-{variant}-0.safetensors") for variant in (4, 8))
     gone.unlink()
     damaged.write_bytes(damaged.read_bytes()[:30])
     computed.clear()
     again = mp.patch_heads(tiny_model("llama"), tiny.pairs(), out=tmp_path, runtime=mp.Runtime(memory_gb=0.5))
-    assert len(computed) == len(kept) == 2
-    assert again.values.equals(first.values) and mp.Result.load(tmp_path).effect.equals(first.effect)
+    assert sum(computed) == 2 * 4 * 3
+    np.testing.assert_allclose(again.values, first.values, atol=1e-5)
+    assert mp.Result.load(tmp_path).values.equals(again.values)
+
+
+def test_a_kill_within_a_piece_loses_only_the_work_since_the_last_save(tiny_model, tmp_path, computed, monkeypatch):
+    monkeypatch.setattr(ledger, "PIECE_VARIANTS", 256)
+    monkeypatch.setattr(ledger, "SAVE_SECONDS", 0)
+    record, out, killed = ledger.Ledger.record, tmp_path / "whole", tmp_path / "killed"
+
+    def copying(*args):  # what a kill leaves, with no chance to tidy up
+        record(*args)
+        if sum(computed) >= 10 and not killed.exists():
+            shutil.copytree(out, killed, ignore=shutil.ignore_patterns("writer.lock"))
+            copying.saved = sum(computed)
+
+    monkeypatch.setattr(ledger.Ledger, "record", copying)
+    whole = mp.patch_heads(tiny_model("llama"), tiny.pairs(), out=out, runtime=mp.Runtime(memory_gb=1e-4))
+    computed.clear()
+    resumed = mp.patch_heads(tiny_model("llama"), tiny.pairs(), out=killed)
+    assert 0 < sum(computed) == 14 * 3 - copying.saved
+    np.testing.assert_allclose(resumed.values, whole.values, atol=1e-5)
+    assert [path.name for path in killed.glob("pieces/*")] == [path.name for path in out.glob("pieces/*")]
 
 
 def test_a_different_run_is_refused_and_the_first_is_kept(tiny_model, tmp_path):

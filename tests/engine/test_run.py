@@ -146,7 +146,7 @@ def test_samples_belong_to_the_example_and_not_to_the_batch(family, tiny_model):
 )
 def test_tokens_are_drawn_with_their_probabilities(settings, expected):
     scores, random = torch.tensor([0.5, 0.3, 0.1, 0.06, 0.04]).log() * 0.7, np.random.default_rng(0)
-    draws = [choose(scores, mp.Sampling(temperature=0.7, **settings), random) for _ in range(4000)]
+    draws = choose(scores[None], np.zeros(4000, dtype=int), mp.Sampling(temperature=0.7, **settings), [random] * 4000)
     np.testing.assert_allclose(np.bincount(draws, minlength=5) / 4000, expected, atol=0.025)
 
 

@@ -22,10 +22,10 @@ from mechplan.core.portable import Portable
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Piece
-from mechplan.engine.executors.self_check import TOLERANCE
 from mechplan.engine.models.adapter import Adapter, adapt
 from mechplan.engine.models.devices import choose_device
 from mechplan.engine.models.load import ORGANISM, load
+from mechplan.engine.models.precision import measured
 from mechplan.engine.session import FLAGS, Session
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -51,7 +51,8 @@ class Recipe(NamedTuple):
         if digest(adapter) != self.digest:
             return False
         ours, theirs = torch.tensor(_logits(adapter)), torch.tensor(self.logits)
-        return bool((ours - theirs).norm() <= TOLERANCE.get(adapter.dtype, 1e-3) * (theirs - theirs.mean()).norm())
+        tolerance = measured(adapter.dtype, adapter.device).tolerance
+        return bool((ours - theirs).norm() <= tolerance * (theirs - theirs.mean()).norm())
 
 
 class Outcome(NamedTuple):

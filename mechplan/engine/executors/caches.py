@@ -1,37 +1,63 @@
-"""Keys, values and recurrent states that later passes start from."""
+"""Keys, values and recurrent states that later passes start from. Each layer has one buffer, and rows pick from it."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from mechplan.engine.executors.indices import Indices, upload
+from mechplan.engine.planning.plan import Layout, last_before, last_of
+from mechplan.engine.planning.slots import ROW, Finder, Rows, Slots, Spots
+
 Heads = Float[Tensor, "row head pos width"]
+Places = Int[np.ndarray, "row column"]
 
 
 @dataclass(eq=False)
-class State:
-    """One sequence's keys and values from `start` on. Its parent holds the rest, and any layer that it lacks."""
+class Cache:
+    """A chunk's buffers, by layer. The last slot of the keys and of the values is zero, and serves as padding."""
 
-    parent: State | None
-    start: int
-    attention: dict[int, list[Float[Tensor, "head pos width"]]] = field(default_factory=dict)
-    recurrent: dict[int, list[Tensor]] = field(default_factory=dict)
+    layout: Layout
+    attention: dict[int, list[Float[Tensor, "slot head width"]]] = field(default_factory=dict)
+    recurrent: dict[int, list[Float[Tensor, "end ..."]]] = field(default_factory=dict)
 
-    def write(self, target: Heads, rows: slice, layer: int, which: int) -> None:
-        """Fill the target's positions, for these rows, with keys (`which` 0) or values (1)."""
-        own = self.attention.get(layer)
-        length = target.shape[2]
-        inherited = length if own is None else min(length, self.start)
-        if inherited:
-            assert self.parent is not None
-            self.parent.write(target[:, :, :inherited], rows, layer, which)
-        if own is not None and length > inherited:
-            target[rows, :, inherited:] = own[which][:, : length - inherited]
+    def before(self, rows: Rows, keep: bool) -> Past:
+        """What these rows attend to: their twins, up to their starts."""
+        places = self._places(self._columns(rows.start), rows.twin[:, None])
+        return Past(self, rows.start, places, places, rows.layer, last_before(rows), keep)
+
+    def after(self, rows: Rows, keep: bool) -> Past:
+        """What tokens after these rows attend to. Below its first layer, a row is its twin."""
+        positions = self._columns(rows.stop)
+        own = np.where(positions >= rows.start[:, None], rows.number[:, None], rows.twin[:, None])
+        lower = np.where(rows.layer[:, None] > 0, rows.twin[:, None], own)
+        places = self._places(positions, own), self._places(positions, lower)
+        return Past(self, rows.stop, *places, rows.layer, last_of(rows), keep)
+
+    def _columns(self, lengths: Int[np.ndarray, "row"]) -> Places:
+        """Positions, padded on the left with negative ones."""
+        return np.arange(-lengths.max(), 0) + lengths[:, None]
+
+    def _places(self, positions: Places, rows: Int[np.ndarray, "row #column"]) -> Places:
+        places = np.full(positions.shape, len(self.layout.attended))
+        real = positions >= 0
+        places[real] = np.searchsorted(self.layout.attended, self.layout.trunks.held((rows * ROW + positions)[real]))
+        return places
+
+    def save_states(self, finder: Finder, past: Past) -> None:
+        """Keep the recurrent states of the rows that others go on from."""
+        spots = finder.spots(self.layout.ends)
+        for layer, states in past.recurrent.items() if spots is not None else ():
+            if layer not in self.recurrent:
+                self.recurrent[layer] = [x.new_zeros(len(self.layout.ends), *x.shape[1:]) for x in states]
+            assert spots is not None
+            entry, row = Indices(spots.entry, spots.row).on(states[0].device)
+            for buffer, state in zip(self.recurrent[layer], states, strict=True):
+                buffer[entry] = state[row]
 
 
 class Past:
@@ -40,77 +66,87 @@ class Past:
     Without `keep`, a layer's keys and values exist only while that layer runs.
     """
 
-    def __init__(self, prefixes: Sequence[tuple[State | None, int]], keep: bool):
-        self.prefixes, self.keep = list(prefixes), keep
-        self.width = self._first_width = max(length for _, length in prefixes)
-        self.pads = [self.width - length for _, length in prefixes]
+    def __init__(
+        self,
+        cache: Cache,
+        lengths: Int[np.ndarray, "row"],
+        places: Places,
+        lower_places: Places,
+        layers: Int[np.ndarray, "row"],
+        ends: Slots,
+        keep: bool,
+    ):
+        self.cache = cache
+        self.keep = keep
+        self.width = int(lengths.max())
+        self.pads = self.width - lengths
         self.attention: dict[int, list[Heads]] = {}
         self.recurrent: dict[int, list[Tensor]] = {}
-        self._runs = self._group()
+        self._places = places
+        self._lower_places = lower_places  # for a row's layers below its entry in `layers`
+        self._layers = layers
+        self._ends = ends
+        self._indices: dict[tuple[int, int, torch.device], Tensor] = {}
+        self._saved: tuple[Spots, Indices] | None = None
 
-    def _group(self) -> list[tuple[State, int, slice]]:
-        """Rows that share a prefix, as evenly spaced slices: one copy then serves them all."""
-        sharing: dict[tuple[State, int], list[int]] = defaultdict(list)
-        for row, (state, length) in enumerate(self.prefixes):
-            if state is not None and length:
-                sharing[state, length].append(row)
-        return [(state, length, part) for (state, length), rows in sharing.items() for part in _slices(rows)]
+    def will_save(self, finder: Finder) -> None:
+        """Have the next pass save the keys and values that later rows attend to."""
+        spots = finder.spots(self.cache.layout.attended)
+        self._saved = None if spots is None else (spots, Indices(spots.entry, spots.row, spots.column))
 
     def extend(self, layer: int, keys: Heads, values: Heads) -> list[Heads]:
         """A layer's keys and values: those so far, then these."""
+        if self._saved is not None:
+            self._save(layer, [keys, values], *self._saved)
         if layer in self.attention:
             whole = [torch.cat(pair, dim=2) for pair in zip(self.attention[layer], (keys, values), strict=True)]
+        elif self.width:
+            buffers = self.cache.attention[layer]
+            whole = [self._after_prefix(layer, *pair) for pair in zip(buffers, (keys, values), strict=True)]
         else:
-            whole = [self._after_prefix(layer, which, new) for which, new in enumerate((keys, values))]
+            whole = [keys, values]
         if self.keep:
             self.attention[layer] = whole
         return whole
 
-    def _after_prefix(self, layer: int, which: int, new: Heads) -> Heads:
-        if not self.width:
-            return new
+    def _save(self, layer: int, new: list[Heads], spots: Spots, indices: Indices) -> None:
+        if layer not in self.cache.attention:
+            size = len(self.cache.layout.attended) + 1
+            self.cache.attention[layer] = [x.new_zeros(size, x.shape[1], x.shape[3]) for x in new]
+        running = int(np.searchsorted(spots.row, len(new[0])))  # the other rows join at a later layer
+        entry, row, column = (index[:running] for index in indices.on(new[0].device))
+        for buffer, heads in zip(self.cache.attention[layer], new, strict=True):
+            buffer[entry] = heads[row, :, column]
+
+    def _after_prefix(self, layer: int, buffer: Float[Tensor, "slot head width"], new: Heads) -> Heads:
+        """One gather makes the whole tensor, with room for the new positions, in the order that attention wants."""
         rows, heads, count, width = new.shape
-        whole = (new.new_zeros if any(self.pads) else new.new_empty)(rows, heads, self.width + count, width)
-        for state, length, part in self._runs:
-            if part.start < rows:
-                state.write(whole[:, :, self.width - length : self.width], part, layer, which)
+        index = self._index(layer, heads, count, new.device)[:rows]
+        whole = buffer.view(-1, width).index_select(0, index.flatten()).view(rows, heads, -1, width)
         whole[:, :, self.width :] = new
         return whole
+
+    def _index(self, layer: int, heads: int, count: int, device: torch.device) -> Int[Tensor, "row head column"]:
+        above = self._layers <= layer
+        key = 0 if self._places is self._lower_places else int(above.sum()), heads, device
+        if key not in self._indices:
+            places = np.where(above[:, None], self._places, self._lower_places)
+            padded = np.pad(places, ((0, 0), (0, count)), constant_values=len(self.cache.layout.attended))
+            self._indices[key] = upload(padded * heads, device)[:, None] + torch.arange(heads, device=device)[:, None]
+        return self._indices[key]
 
     def recurrent_before(self, layer: int, rows: int) -> list[Tensor] | None:
         """A linear-attention layer's states for the first rows, or None at the start of the text."""
         if layer in self.recurrent or not self.width or not rows:
             return self.recurrent.get(layer)
-        states = [state.recurrent.get(layer) for state, _ in self.prefixes[:rows] if state is not None]
-        return None if None in states else [torch.stack(part) for part in zip(*states, strict=True)]
+        layout = self.cache.layout
+        places = np.searchsorted(layout.ends, layout.trunks.held(self._ends[:rows]))
+        return [buffer[upload(places, buffer.device)] for buffer in self.cache.recurrent[layer]]
 
-    def select(self, rows: Sequence[int]) -> None:
+    def select(self, rows: Int[np.ndarray, "row"]) -> None:
         """Keep only these rows. Every layer must have run."""
-        self.pads = [self.pads[row] for row in rows]
+        self.pads = self.pads[rows]
+        indices = Indices(rows)
         for held in (self.attention, self.recurrent):
             for layer, tensors in held.items():
-                held[layer] = [tensor[list(rows)] for tensor in tensors]
-
-    def state(self, row: int, count: int, parent: State | None) -> State:
-        """The first `count` new positions of one row."""
-        own = slice(self._first_width, self._first_width + count)
-        state = State(parent, self.prefixes[row][1])
-        for layer, tensors in self.attention.items():
-            if row < len(tensors[0]):
-                state.attention[layer] = [tensor[row, :, own].clone() for tensor in tensors]
-        for layer, tensors in self.recurrent.items():
-            if row < len(tensors[0]):
-                state.recurrent[layer] = [tensor[row].clone() for tensor in tensors]
-        return state
-
-
-def _slices(rows: list[int]) -> list[slice]:
-    parts, first = [], 0
-    while first < len(rows):
-        step = rows[first + 1] - rows[first] if first + 1 < len(rows) else 1
-        last = first
-        while last + 1 < len(rows) and rows[last + 1] - rows[last] == step:
-            last += 1
-        parts.append(slice(rows[first], rows[last] + 1, step))
-        first = last + 1
-    return parts
+                held[layer] = [tensor.index_select(0, *indices.on(tensor.device)) for tensor in tensors]

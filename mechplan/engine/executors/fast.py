@@ -1,130 +1,153 @@
-"""The executor that reuses computation."""
+"""The executor that reuses computation: it runs a chunk's plan, and hands each cell over once its passes are done."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
-import torch
+import numpy as np
 from jaxtyping import Float
 from torch import Tensor
 
-from mechplan.core.sites import LOGITS
-from mechplan.engine.executors.caches import Past, State
-from mechplan.engine.executors.forward import Entry, forward
-from mechplan.engine.executors.hooks import Row
-from mechplan.engine.executors.sampling import Draft, collect, drafts
+from mechplan.engine.executors.blocks import Advance, Block, Cells
+from mechplan.engine.executors.caches import Cache, Past
+from mechplan.engine.executors.forward import final_states, forward, visiting
+from mechplan.engine.executors.harvest import harvest
+from mechplan.engine.executors.sampling import Draft, extend_all, written
+from mechplan.engine.executors.torch_hooks import watching_torch_hooks
+from mechplan.engine.executors.visits import Shelves, Visits
 from mechplan.engine.planning.budget import release_freed
-from mechplan.engine.planning.graph import Graph
-from mechplan.engine.planning.jobs import Job, Read, Tap
-from mechplan.engine.planning.plan import Plan, waves
+from mechplan.engine.planning.chunks import Chunk
+from mechplan.engine.planning.narrowing import narrow
+from mechplan.engine.planning.plan import Plan, make_plan
+from mechplan.engine.planning.slots import Finder, Rows
 from mechplan.engine.session import Session
 
 
-def execute(graph: Graph) -> None:
-    session, plan = graph.session, Plan(graph)
-    # A job that others go on from has to run as far up as any of them.
-    top = max((tap.point.layer for job in plan.jobs for tap in job.taps), default=0)
-    for wave in waves(plan.jobs):
-        for batch in session.budget.pack(wave):
-            session.budget.halving(partial(run_batch, session, top), batch)
-    jobs = [*graph.unedited.values(), *graph.edited]
-    _unembed(session, [read for job in jobs for read in job.reads.values() if read.point.name == LOGITS])
-    for pending in drafts(graph.generations, session, exact=plan.recurrent, cached=True):
-        session.budget.halving(partial(_decode, session, plan), pending)
-        collect(pending)
+def blocks(session: Session, chunk: Chunk, advance: Advance) -> Iterator[Block]:
+    """Between blocks, the model is as the caller left it."""
+    plan = make_plan(narrow(chunk, session.survey), session.survey, session.budget)
+    runner = Runner(session, plan)
+    sampled = len(plan.needs.continued) > 0
+    shares = _shares(plan, session.adapter.layers) * (0.2 if sampled else 1)
+    ready = np.max([np.zeros(len(chunk)), *(plan.last_passes(x.slots) for x in plan.needs.found if x)], axis=0)
+    for number, rows in enumerate(plan.passes):
+        runner.run(rows)
+        advance(shares[number])
+        if not sampled:
+            yield from harvest(session, chunk, runner.shelves, np.flatnonzero(ready == number), {})
+    if sampled:
+        for cells, texts in written(session, chunk, runner.write, True, lambda share: advance(0.8 * share)):
+            yield from harvest(session, chunk, runner.shelves, cells, texts)
+    elif not plan.passes:
+        yield from harvest(session, chunk, runner.shelves, np.arange(len(chunk)), {})
 
 
-def run_batch(session: Session, top: int, batch: Sequence[Job]) -> None:
-    jobs = sorted(batch, key=lambda job: (job.layer, job.known_heads))
-    width = max(job.stop - job.start for job in jobs)
-    piece = session.budget.piece(max(job.stop for job in jobs))
-    if len(jobs) > 1 or not all(change.divisible for change in jobs[0].changes):
-        piece = width
-    keep = jobs[0].keep
-    past = Past([(_state(job.parent), job.start) for job in jobs], keep or piece < width)
-    last_layer = top if keep else max((tap.point.layer for job in jobs for tap in job.taps), default=0)
-    for job in jobs:  # a pass that ran out of memory may have left pieces of another size
-        for tap in job.taps:
-            for first in tap.read.parts.keys() & tap.positions if tap.read.parts else ():
-                del tap.read.parts[first]
-    for offset in range(0, width, piece):
-        rows = [_row(job, job.start + offset, piece, pad) for job, pad in zip(jobs, past.pads, strict=True)]
-        tokens = [job.tokens[row.start : row.stop] for job, row in zip(jobs, rows, strict=True)]
-        entries = [_entry(job, row) for job, row in zip(jobs, rows, strict=True)]
-        forward(session.adapter, session.survey, tokens, rows, entries, past, last_layer)
-        if piece < width:
-            release_freed()
-    for number, job in enumerate(jobs if keep else ()):
-        job.state = past.state(number, job.stop - job.start, _state(job.parent))
+def _shares(plan: Plan, layers: int) -> Float[np.ndarray, "pass"]:
+    work = np.array([(rows.widths * (layers - rows.layer)).sum() for rows in plan.passes], dtype=float)
+    return work / max(1, work.sum())
 
 
-def _row(job: Job, start: int, count: int, pad: int) -> Row:
-    return Row(job.changes, job.taps, start, min(job.stop, start + count), pad, job.known_heads)
+class Runner:
+    """Runs a plan's passes, and holds what they keep."""
+
+    def __init__(self, session: Session, plan: Plan):
+        self.session = session
+        self.plan = plan
+        self.cache = Cache(plan.layout)
+        self.shelves = Shelves(plan)
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self.session.adapter.evaluating(), watching_torch_hooks(self.session.adapter):
+            yield
+
+    def _visits(self, rows: Rows, past: Past) -> Visits:
+        return Visits(self.shelves, rows, past.pads, self.session.survey.heads)
+
+    def run(self, rows: Rows) -> None:
+        """One pass, or for a lone long row, one for each piece of it."""
+        width = int(rows.widths.max())
+        piece = self.session.budget.piece(int(rows.stop[0])) if len(rows) == 1 and rows.divisible[0] else width
+        past = self.cache.before(rows, keep=piece < width)
+        finder = Finder(rows)
+        last_layer = self._last_layer(finder)
+        with self._running():
+            for offset in range(0, width, piece):
+                starts = rows.start + offset
+                self._forward(replace(rows, start=starts, stop=np.minimum(rows.stop, starts + piece)), past, last_layer)
+                if piece < width:
+                    release_freed()
+            self.cache.save_states(finder, past)
+
+    def _last_layer(self, finder: Finder) -> int:
+        layout = self.plan.layout
+        if finder.spots(layout.attended) is not None or finder.spots(layout.ends) is not None:
+            return self.plan.top
+        shelves = sorted(layout.shelves, key=lambda shelf: -shelf.point.layer)
+        return next(x.point.layer for x in shelves if finder.spots(layout.shelves[x], x.units) is not None)
+
+    def _forward(self, rows: Rows, past: Past, last_layer: int) -> None:
+        visits = self._visits(rows, past)
+        past.will_save(visits.finder)
+        sequences = self.plan.tokens
+        tokens = sequences.values[sequences.starts[rows.twin, None] + rows.positions(int(rows.widths.max()))]
+        forward(self.session, tokens, visits, past, last_layer)
+
+    def write(self, drafts: list[Draft]) -> None:
+        """Sample token by token. Samples share a row for as long as their text is the same, and leave when finished."""
+        live = _sharing_rows(drafts, self.plan.needs.continued)
+        past = None
+        with self._running():
+            states = self._first_states(_cells(live), drafts[0].read)
+            while True:
+                self._extend(live, states)
+                parents, live = _forks(live)
+                if not live:
+                    return
+                rows = self.plan.needs.continued[_cells(live)]
+                if past is None:
+                    past = self.cache.after(rows, keep=True)
+                elif parents != list(range(len(states))):
+                    past.select(np.array(parents))
+                states = self._next_states(live, rows, past)
+
+    def _first_states(self, cells: Cells, read: int) -> Float[Tensor, "row width"]:
+        found = self.plan.needs.found[read]
+        assert found is not None
+        return self.shelves.at(found.shelf, self.plan.layout.pick(found.shelf, found.slots.values[cells]))
+
+    def _extend(self, live: Sequence[Sequence[Draft]], states: Float[Tensor, "row width"]) -> None:
+        extend_all(self.session, live, lambda some: self.session.unembed(states[some]))
+
+    def _next_states(self, live: Sequence[Sequence[Draft]], rows: Rows, past: Past) -> Float[Tensor, "row width"]:
+        stops = rows.stop + len(live[0][0].tokens)
+        step = Rows.whole(rows.number, rows.twin, stops - 1, stops)
+        tokens = np.array([group[0].tokens[-1:] for group in live])
+        with visiting(self.session.adapter, self._visits(step, past)):
+            states = final_states(self.session, tokens, step.widths, past)
+        assert states is not None
+        return states[:, 0]
 
 
-def _state(job: Job | None) -> State | None:
-    return None if job is None else job.state
+def _cells(live: Sequence[Sequence[Draft]]) -> Cells:
+    return np.array([group[0].cell for group in live])
 
 
-def _entry(job: Job, row: Row) -> Entry:
-    if job.entry is None:
-        return 0, None
-    first = job.entry.positions[0]
-    return job.layer, job.entry.value[row.start - first : row.stop - first]
-
-
-def _unembed(session: Session, reads: Iterable[Read]) -> None:
-    """Turn the final states in these reads into logits, for the tokens that each wants."""
+def _sharing_rows(drafts: Sequence[Draft], continued: Rows) -> list[list[Draft]]:
     groups = defaultdict(list)
-    for read in reads:
-        groups[None if read.normalised else read.tokens].append(read)
-    for tokens, group in groups.items():
-        longest = max(len(read.positions) for read in group)
-        count = min(512, session.budget.rows(16 * longest * len(tokens or range(session.adapter.vocab))))
-        for first in range(0, len(group), count):
-            some = group[first : first + count]
-            scores = session.adapter.unembed(torch.cat([read.value for read in some]), tokens)
-            for read, own in zip(some, scores.split([len(read.positions) for read in some]), strict=True):
-                read.parts = {0: own if tokens else narrowed(read, own)}
-
-
-def narrowed(read: Read, scores: Float[Tensor, "pos vocab"]) -> Float[Tensor, "pos token"]:
-    """Whole logits as a read wants them."""
-    scores = scores.float().log_softmax(-1) if read.normalised else scores.float()
-    return scores if read.tokens is None else scores[:, list(read.tokens)]
-
-
-def _decode(session: Session, plan: Plan, pending: Sequence[Draft]) -> None:
-    """Sample token by token. Samples share a row for as long as their text is the same, and leave when finished."""
-    live = _alike([draft for draft in pending if draft.begin(draft.generation.first_logits.value[0])])
-    if not live:
-        return
-    past = Past([(_state(plan.holders[first.job]), len(first.job.tokens)) for first, *_ in live], keep=True)
-    while live:
-        scores = _next_scores(session, [first for first, *_ in live], past)
-        going = [[draft for draft in group if draft.extend(own)] for group, own in zip(live, scores, strict=True)]
-        forks = [(row, fork) for row, group in enumerate(going) for fork in _alike(group)]
-        if (rows := [row for row, _ in forks]) != list(range(len(live))):
-            past.select(rows)
-        live = [fork for _, fork in forks]
-
-
-def _alike(samples: Sequence[Draft]) -> list[list[Draft]]:
-    groups = defaultdict(list)
-    for draft in samples:
-        groups[draft.job, draft.tokens[-1]].append(draft)
+    for draft in drafts:
+        groups[continued.number[draft.cell]].append(draft)
     return list(groups.values())
 
 
-def _next_scores(session: Session, live: Sequence[Draft], past: Past) -> Float[Tensor, "row vocab"]:
-    reads, rows = [], []
-    for draft, pad in zip(live, past.pads, strict=True):
-        position = len(draft.job.tokens) + len(draft.tokens) - 1
-        reads.append(Read(session.survey.final, None, (position,), 0))
-        changes = [change for change in draft.job.changes if change.stepwise]
-        rows.append(Row(changes, [Tap(reads[-1], reads[-1].point, (position,))], position, position + 1, pad))
-    tokens = [draft.tokens[-1:] for draft in live]
-    forward(session.adapter, session.survey, tokens, rows, [(0, None)] * len(live), past, session.adapter.layers)
-    return session.adapter.unembed(torch.cat([read.value for read in reads]), None).cpu()
+def _forks(live: Sequence[Sequence[Draft]]) -> tuple[list[int], list[list[Draft]]]:
+    """The drafts that go on, in groups with one text, and the row that each group comes from."""
+    groups = defaultdict(list)
+    for row, drafts in enumerate(live):
+        for draft in drafts:
+            if draft.goes_on:
+                groups[row, draft.tokens[-1]].append(draft)
+    return [row for row, _ in groups], list(groups.values())

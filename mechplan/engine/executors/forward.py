@@ -5,82 +5,105 @@ The model's own forward runs. Each block is only told which rows to process.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from mechplan.core.errors import InputError
 from mechplan.engine.executors.caches import Past
-from mechplan.engine.executors.hooks import Row, Visit, as_hooks, check_fired, visits
+from mechplan.engine.executors.indices import Indices, upload
+from mechplan.engine.executors.visits import Visit, Visits
 from mechplan.engine.models.adapter import Adapter, wrapped
-from mechplan.engine.models.survey import Point, Survey
+from mechplan.engine.models.survey import never_fires
+from mechplan.engine.session import Session
 
-Entry = tuple[int, Float[Tensor, "pos width"] | None]  # a row's first layer, and the residual that enters it
+Tokens = Int[np.ndarray, "row pos"]  # padded on the right
+States = Float[Tensor, "row pos width"]
 
 
 class _Finished(Exception):
     pass
 
 
-def forward(
-    adapter: Adapter,
-    survey: Survey,
-    tokens: Sequence[Sequence[int]],
-    rows: Sequence[Row],
-    entries: Sequence[Entry],
-    past: Past,
-    last_layer: int,
-) -> None:
-    """Run each row's new tokens after its past. Rows are in order of their first layer."""
-    width = max(map(len, tokens))
-    padded = torch.tensor([[*row, *[0] * (width - len(row))] for row in tokens], device=adapter.device)
-    active = [sum(first <= layer for first, _ in entries) * (layer <= last_layer) for layer in range(adapter.layers)]
-    planned = visits(rows)
+def forward(session: Session, tokens: Tokens, visits: Visits, past: Past, last_layer: int) -> None:
+    """Run each row's new tokens after its past, as far as `last_layer`. Rows are in order of their first layer."""
+    adapter, rows = session.adapter, visits.rows
+    layers = np.arange(adapter.layers)
+    active = (np.searchsorted(rows.layer, layers, "right") * (layers <= last_layer)).tolist()
     with ExitStack() as stack:
-        stack.enter_context(adapter.hooked([*as_hooks(planned), (survey.final.name, _finish)]))
-        for layer, block in enumerate(adapter.blocks):
-            joining = [state for first, state in entries if first == layer and state is not None]
-            step = _finish if layer > last_layer else partial(_block, active[layer], len(rows), joining)
-            stack.enter_context(wrapped(block, step))
-            known = sum(row.known_heads for row, (first, _) in zip(rows, entries, strict=True) if first == layer)
+        stack.enter_context(visiting(adapter, visits))
+        for layer, block in enumerate(adapter.blocks[: last_layer + 1]):
+            joining = rows[active[layer - 1] : active[layer]] if layer and active[layer - 1] < active[layer] else None
+            enter = joining and partial(visits.shelves.of_twins, session.survey.entrance(layer), joining)
+            stack.enter_context(wrapped(block, partial(_block, active[layer], len(rows), enter or None)))
+            known = int(joining.known_heads.sum()) if joining else 0
             for projection in adapter.projections(layer, "qkv") if known else ():
                 stack.enter_context(wrapped(projection, partial(_all_but_last, known)))
-        _trim(stack, adapter, planned, min(last_layer, adapter.layers - 1), width)
-        with suppress(_Finished):
-            adapter.forward_with(padded, _mask(past, tokens, width).to(adapter.device), past, active)
-    check_fired(planned)
-    past.width += width
+        if last_layer + 1 < adapter.layers:
+            stack.enter_context(wrapped(adapter.blocks[last_layer + 1], _finish))
+        _trim(stack, adapter, list(visits.at.values()), min(last_layer, adapter.layers - 1), tokens.shape)
+        final_states(session, tokens, rows.widths, past, active)
+
+
+def final_states(
+    session: Session, tokens: Tokens, widths: Int[np.ndarray, "row"], past: Past, active: Sequence[int] | None = None
+) -> States | None:
+    """The states after the final norm, if the pass gets that far. `active` counts the rows that run in each layer."""
+    adapter = session.adapter
+    seen: list[States] = []
+
+    def finish(state: States, hook: Any) -> None:
+        seen.append(state)
+        raise _Finished
+
+    mask = upload(_mask(past, widths, tokens.shape[1]), adapter.device)
+    with adapter.hooked([(session.survey.final.name, finish)]), suppress(_Finished):
+        adapter.forward_with(upload(tokens, adapter.device), mask, past, active or [len(tokens)] * adapter.layers)
+    past.width += tokens.shape[1]
+    return seen.pop() if seen else None
+
+
+@contextmanager
+def visiting(adapter: Adapter, visits: Visits) -> Iterator[None]:
+    ordered = sorted(visits.at.values(), key=lambda visit: visit.point.order)
+    with adapter.hooked([(visit.point.name, visit) for visit in ordered]):
+        yield
+    for visit in ordered:
+        if not visit.fired:
+            raise InputError(never_fires(visit.point.name))
 
 
 def _finish(*_: Any, **__: Any) -> None:
     raise _Finished
 
 
-def _mask(past: Past, tokens: Sequence[Sequence[int]], width: int) -> Bool[Tensor, "row column"]:
-    columns = torch.arange(past.width + width)
-    ends = torch.tensor([past.width + len(row) for row in tokens])
-    return (columns >= torch.tensor(past.pads)[:, None]) & (columns < ends[:, None])
+def _mask(past: Past, widths: Int[np.ndarray, "row"], width: int) -> Bool[np.ndarray, "row column"]:
+    columns = np.arange(past.width + width)
+    return (columns >= past.pads[:, None]) & (columns < past.width + widths[:, None])
 
 
 def _block(
     active: int,
     total: int,
-    joining: Sequence[Float[Tensor, "pos width"]],
+    joining: Callable[[int], States] | None,
     run: Callable[..., Any],
-    state: Float[Tensor, "row pos width"],
+    state: States,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     if not active:
         return state
-    state = state[: active - len(joining)]
-    if joining:
-        new = torch.nn.utils.rnn.pad_sequence(list(joining), batch_first=True).to(state.device)
-        state = torch.cat([state, torch.nn.functional.pad(new, (0, 0, 0, state.shape[1] - new.shape[1]))])
+    if joining is None:
+        state = state[:active]
+    else:
+        new = joining(state.shape[1]).to(state.device)
+        state = new if len(new) == active else torch.cat([state[: active - len(new)], new])
     if active < total:
         args, kwargs = _first_rows(args, active, total), _first_rows(kwargs, active, total)
     return run(state, *args, **kwargs)
@@ -97,34 +120,33 @@ def _first_rows(value: Any, count: int, total: int) -> Any:
     return value
 
 
-def _all_but_last(count: int, run: Callable[..., Any], state: Float[Tensor, "row pos width"]) -> Tensor:
+def _all_but_last(count: int, run: Callable[..., Any], state: States) -> Tensor:
     return torch.nn.functional.pad(run(state[:-count]), (0, 0, 0, 0, 0, count))
 
 
-def _trim(stack: ExitStack, adapter: Adapter, planned: Mapping[Point, Visit], layer: int, width: int) -> None:
+def _trim(stack: ExitStack, adapter: Adapter, visits: Sequence[Visit], layer: int, shape: tuple[int, ...]) -> None:
     """In the last layer, nothing after attention mixes positions: compute only those that are read."""
-    if layer < 0 or width == 1:
+    late = [visit for visit in visits if visit.point.layer >= layer]
+    needed = np.zeros(shape, dtype=bool)
+    for spots in (spots for visit in late for spots in visit.needed):
+        needed[spots.row, spots.column] = True
+    needed[0, 0] |= not needed.any()
+    if layer < 0 or needed.all():
         return
-    late = {point: visit for point, visit in planned.items() if point.layer >= layer}
-    needed = {(n, p - row.start) for visit in late.values() for n, row, _, positions in visit.taps for p in positions}
-    for visit in late.values():
-        for n, row, change, first, last in visit.changes:
-            if not change.divisible:
-                needed.update((n, p - row.start) for p in change.positions[first:last])
-    only = partial(_only, tuple(torch.tensor(sorted(needed) or [(0, 0)]).T))
+    only = partial(_only, Indices(*needed.nonzero()))
     mlp = getattr(adapter.blocks[layer], "mlp", None)
     inside = {id(module) for module in mlp.modules()} if mlp is not None else set()
-    if mlp is not None and not any(id(adapter.points[point.name]) in inside for point in late):
+    if mlp is not None and not any(id(adapter.points[visit.point.name]) in inside for visit in late):
         stack.enter_context(wrapped(mlp, only))
     for projection in adapter.projections(layer, "o"):
         stack.enter_context(wrapped(projection, only))
 
 
-def _only(index: tuple[Tensor, ...], run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _only(indices: Indices, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) != 1 or kwargs or args[0].ndim != 3:
         return run(*args, **kwargs)
-    output = run(args[0][index][None])
+    output = run(args[0][indices.on(args[0].device)][None])
     some = output[0] if isinstance(output, tuple) else output
     whole = some.new_zeros(*args[0].shape[:2], some.shape[-1])
-    whole[index] = some[0]
+    whole[indices.on(whole.device)] = some[0]
     return (whole, *output[1:]) if isinstance(output, tuple) else whole

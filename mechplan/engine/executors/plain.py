@@ -1,84 +1,160 @@
-"""The reference executor: whole forward passes with ordinary hooks, and no padding."""
+"""The reference executor: whole forward passes, no padding, and ordinary hooks that take one example at a time."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from mechplan.core.errors import InputError
 from mechplan.core.sites import LOGITS
 from mechplan.core.tokens import Tokens
-from mechplan.engine.executors.fast import narrowed
-from mechplan.engine.executors.hooks import Row, Visit, as_hooks, check_fired, visits
-from mechplan.engine.executors.sampling import Draft, collect, drafts
-from mechplan.engine.planning.graph import Graph
-from mechplan.engine.planning.jobs import Job, Tap
-from mechplan.engine.planning.plan import waves
+from mechplan.engine.executors.blocks import Advance, Block, Cells, block_of
+from mechplan.engine.executors.plain_hooks import Hook, Line, Tap, hooks_for
+from mechplan.engine.executors.sampling import Draft, Texts, extend_all, written
+from mechplan.engine.models.survey import never_fires
+from mechplan.engine.planning.chunks import Chunk
+from mechplan.engine.planning.jobs import Generation, Job, Read, read_of
 from mechplan.engine.session import Session
 
 
-def prepare(graph: Graph) -> list[Job]:
-    """Have every job supply its own reads, whole."""
-    for job in graph.edited:
-        for change in job.changes:
-            change.open_reads()
-    jobs = [job for job in (*graph.unedited.values(), *graph.edited) if job.reads]
-    for job in jobs:
-        job.taps = [Tap(read, read.point, read.positions) for read in job.reads.values()]
-        for read in job.reads.values():
-            read.makers.append(job)
-    return jobs
+@dataclass(eq=False)
+class Passes:
+    """The lines that have to run, each with the taps that are wanted of it."""
 
+    session: Session
+    lines: dict[Any, Line] = field(default_factory=dict)
 
-def execute(graph: Graph) -> None:
-    session = graph.session
-    for wave in waves(prepare(graph)):
+    def line(self, job: Job, example: int, tokens: Tokens) -> Line:
+        key = (job, example, tokens) if job.depth else tokens
+        if key not in self.lines:
+            feeds = {feed: self.taps(feed, example) for change in job.changes for feed in change.feeds}
+            self.lines[key] = Line(job, example, tokens, {feed: taps[0] for feed, taps in feeds.items() if taps})
+        return self.lines[key]
+
+    def taps(self, read: Read, example: int) -> list[Tap]:
+        """A tap for each line that an example's read takes entries from."""
+        span = read.positions.span(example)
+        taps = []
+        for number in np.unique(read.line_of[span]).tolist():
+            own = read.line_of[span] == number
+            line = self.line(read.job, int(read.lines.owners[number]), read.lines.tokens[number])
+            positions = tuple(read.positions.values[span][own].tolist())
+            terms = read.terms and tuple(tuple(column[span][own].tolist()) for column in read.terms)
+            key = read.point, read.heads, positions, int(read.keys[example]), terms
+            taps.append(line.taps.setdefault(key, Tap(*key)))
+        return taps
+
+    def batches(self) -> Iterator[list[Line]]:
+        """Lines of one length, each after those that it reads from."""
         groups = defaultdict(list)
-        for job in wave:
-            groups[len(job.tokens), job.hooks and id(job.batch)].append(job)
-        for (length, _), jobs in groups.items():
+        for line in sorted(self.lines.values(), key=lambda line: (line.job.depth, line.example)):
+            if line.taps:
+                groups[line.job.depth, len(line.tokens), line.job.hooks and line.job].append(line)
+        for lines in groups.values():
             # A raw hook may index the batch, so it sees all of a run's prompts of one length at once.
-            count = len(jobs) if jobs[0].hooks else _rows(session, length)
-            for first in range(0, len(jobs), count):
-                if jobs[0].hooks:
-                    _run(session, jobs)
-                else:
-                    session.budget.halving(partial(_run, session), jobs[first : first + count])
-    for pending in drafts(graph.generations, session, exact=True, cached=False):
-        session.budget.halving(partial(_decode, session), pending)
-        collect(pending)
+            count = len(lines) if lines[0].job.hooks else self._rows(len(lines[0].tokens))
+            yield from (lines[first : first + count] for first in range(0, len(lines), count))
+
+    def _rows(self, length: int) -> int:
+        budget = self.session.budget
+        size = budget.row_bytes(length, length, keep=True) + 8 * length * self.session.adapter.vocab
+        return min(budget.rows(size), max(1, budget.tokens // length))
+
+    def run(self, lines: Sequence[Line]) -> Float[Tensor, "row pos vocab"]:
+        adapter = self.session.adapter
+        hooks = hooks_for(lines)
+        output: Hook | None = hooks.pop(self.session.survey.points[LOGITS], None)
+        with adapter.evaluating():
+            with adapter.hooked([*lines[0].job.hooks, *((point.name, hook) for point, hook in hooks.items())]):
+                scores = adapter.logits(torch.tensor([line.tokens for line in lines]))
+            for point, hook in hooks.items():
+                if not hook.fired:
+                    raise InputError(never_fires(point.name))
+            if output is not None:
+                output(scores)
+        return scores
 
 
-def _rows(session: Session, length: int) -> int:
-    size = session.budget.row_bytes(length, length, keep=True) + 8 * length * session.adapter.vocab
-    return min(session.budget.rows(size), max(1, session.budget.tokens // length))
+def blocks(session: Session, chunk: Chunk, advance: Advance) -> Iterator[Block]:
+    passes = Passes(session)
+    taps = [_taps(passes, chunk, cell) for cell in range(len(chunk))]
+    sampled = any(isinstance(kind, Generation) for kind in chunk.kinds)
+    batches = list(passes.batches())
+    ready = _ready(batches, taps)
+    for number, lines in enumerate(batches):
+        passes.run(lines)
+        advance((0.1 if sampled else 1) / len(batches))
+        if not sampled and not chunk.request.has_hooks:
+            yield from _blocks(session, chunk, taps, np.flatnonzero(ready == number), {})
+    if sampled:
+        write = partial(_write, passes, chunk, taps)
+        for cells, texts in written(session, chunk, write, False, lambda share: advance(0.9 * share)):
+            yield from _blocks(session, chunk, taps, cells, texts)
+    elif chunk.request.has_hooks or not batches:  # a raw hook's batch is finished whole, or not at all
+        yield from _blocks(session, chunk, taps, np.arange(len(chunk)), {})
 
 
-def _logits(
-    session: Session, jobs: Sequence[Job], tokens: Sequence[Tokens], tapped: bool
-) -> Float[Tensor, "row pos vocab"]:
-    planned = visits([Row(job.changes, job.taps if tapped else (), 0, len(tokens[0])) for job in jobs])
-    output = planned.pop(session.survey.points[LOGITS], Visit())
-    with session.adapter.hooked([*jobs[0].hooks, *as_hooks(planned)]):
-        scores = session.adapter.logits(torch.tensor(tokens))
-    check_fired(planned)
-    output(scores)
-    return scores
+def _taps(passes: Passes, chunk: Chunk, cell: int) -> list[list[Tap]]:
+    reads = map(read_of, chunk.request.wanted[chunk.runs[cell]])
+    return [[] if read is None else passes.taps(read, int(chunk.examples[cell])) for read in reads]
 
 
-def _run(session: Session, jobs: Sequence[Job]) -> None:
-    _logits(session, jobs, [job.tokens for job in jobs], tapped=True)
-    for read in (read for job in jobs for read in job.reads.values() if read.point.name == LOGITS):
-        read.parts = {0: narrowed(read, read.value)}
+def _ready(batches: Sequence[Sequence[Line]], taps: Sequence[Sequence[Sequence[Tap]]]) -> Cells:
+    """For each cell, the last batch that it needs."""
+    batch_of = {tap: number for number, lines in enumerate(batches) for line in lines for tap in line.taps.values()}
+    return np.array([max((batch_of[tap] for read in own for tap in read), default=0) for own in taps])
 
 
-def _decode(session: Session, pending: Sequence[Draft]) -> None:
-    live = [draft for draft in pending if draft.begin(draft.generation.first_logits.value[0])]
-    while live:
-        tokens = [(*draft.job.tokens, *draft.tokens) for draft in live]
-        scores = _logits(session, [draft.job for draft in live], tokens, tapped=False)[:, -1].float().cpu()
-        live = [draft for draft, own in zip(live, scores, strict=True) if draft.extend(own)]
+def _blocks(
+    session: Session, chunk: Chunk, taps: Sequence[Sequence[Sequence[Tap]]], cells: Cells, texts: Texts
+) -> Iterator[Block]:
+    groups = defaultdict(list)
+    for cell in cells.tolist():
+        values = [
+            _value(own) if isinstance(kind, Read) else texts.get((cell, number))
+            for number, (kind, own) in enumerate(zip(chunk.kinds, taps[cell], strict=True))
+        ]
+        groups[tuple(getattr(value, "shape", None) for value in values)].append((cell, *values))
+    for group in groups.values():
+        count = session.budget.rows(1 + 16 * sum(value.numel() for value in group[0] if isinstance(value, Tensor)))
+        for first in range(0, len(group), count):
+            numbers, *columns = zip(*group[first : first + count], strict=True)
+            stacked = [torch.stack(one) if isinstance(one[0], Tensor) else list(one) for one in columns]
+            yield block_of(session, chunk, np.array(numbers), stacked)
+
+
+def _value(taps: Sequence[Tap]) -> Tensor:
+    """A slice, or for answers, each one's terms summed."""
+    if taps[0].terms is None:
+        return taps[0].value
+    totals: dict[int, float] = defaultdict(float)
+    for tap in taps:
+        assert tap.terms is not None
+        for answer, score in zip(tap.terms[1], tap.value.tolist(), strict=True):
+            totals[answer] += score
+    return torch.tensor([totals[answer] for answer in sorted(totals)])
+
+
+def _write(passes: Passes, chunk: Chunk, taps: Sequence[Sequence[Sequence[Tap]]], live: list[Draft]) -> None:
+    scores = torch.cat([taps[draft.cell][draft.read][0].value for draft in live])
+    while True:
+        extend_all(passes.session, [[draft] for draft in live], scores.float().__getitem__)
+        live = [draft for draft in live if draft.goes_on]
+        if not live:
+            return
+        scores = passes.run([_longer(passes, chunk, draft) for draft in live])[:, -1]
+
+
+def _longer(passes: Passes, chunk: Chunk, draft: Draft) -> Line:
+    """A draft's line, with its text so far, and nothing to read."""
+    job = chunk.request.jobs[chunk.runs[draft.cell]]
+    line = passes.line(job, int(chunk.examples[draft.cell]), draft.example.tokens)
+    return Line(line.job, line.example, (*line.tokens, *draft.tokens), line.feeds)

@@ -6,18 +6,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from mechplan.core.errors import InputError, brief
+from mechplan.core.sites import FINAL
 from mechplan.core.store.fingerprint import weights_digest
 from mechplan.core.tokens import Encoder
-from mechplan.engine.executors.caches import Past
+
+WIDENED_BYTES = 2**27
 
 Hook = tuple[str, Callable[..., Any]]
+
+
+class Past(Protocol):
+    """What a batch of rows attends to: `width` columns of keys and values, and any recurrent layers' states."""
+
+    width: int
+    recurrent: dict[int, list[Tensor]]
+
+    def extend(self, layer: int, keys: Tensor, values: Tensor) -> list[Tensor]: ...
+
+    def recurrent_before(self, layer: int, rows: int) -> list[Tensor] | None: ...
 
 
 class Adapter(ABC):
@@ -107,19 +120,45 @@ class Adapter(ABC):
         }
 
     def logits(self, tokens: Int[Tensor, "row pos"]) -> Float[Tensor, "row pos vocab"]:
-        """A whole, ordinary forward pass. Every token is real, whatever its id."""
+        """A whole, ordinary forward pass, but that it unembeds in float32. Every token is real, whatever its id."""
         tokens = tokens.to(self.device)
-        return self.model(tokens, attention_mask=torch.ones_like(tokens))
+        with self._unembedding_in_float32():
+            return self.model(tokens, attention_mask=torch.ones_like(tokens))
 
-    def unembed(self, state: Float[Tensor, "row width"], tokens: Sequence[int] | None) -> Float[Tensor, "row token"]:
+    @contextmanager
+    def _unembedding_in_float32(self) -> Iterator[None]:
+        """Half precision would round a logit of 100 to the nearest half. The model's own cap or scale follows."""
+        before, after = self.points.get(FINAL), self.points.get("unembed.hook_out")
+        if self.dtype.itemsize >= 4 or before is None or after is None or self.unembedding()[0].is_meta:
+            yield
+            return
+        states: list[Tensor] = []
+        with (
+            before.register_forward_hook(lambda _, __, state: states.append(state)),
+            after.register_forward_hook(lambda *_: self._linear(states.pop(), None, WIDENED_BYTES), prepend=True),
+        ):
+            yield
+
+    def unembed(
+        self, state: Float[Tensor, "*row width"], tokens: Any = None, most_bytes: float = WIDENED_BYTES
+    ) -> Float[Tensor, "*row token"]:
         """Logits in float32 from the state after the final norm, for some tokens or for all."""
-        weight, bias = self.unembedding()
-        if tokens is not None:
-            chosen = list(tokens)
-            weight, bias = weight[chosen].float(), None if bias is None else bias[chosen].float()
-        logits = nn.functional.linear(state.to(weight), weight, bias).float()
+        logits = self._linear(state, tokens, min(most_bytes, WIDENED_BYTES))
         cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
         return cap * torch.tanh(logits / cap) if cap > 0 else logits
+
+    def _linear(self, state: Float[Tensor, "*row width"], tokens: Any, most_bytes: float) -> Tensor:
+        """Weights in half precision are widened `most_bytes` at a time."""
+        weight, bias = self.unembedding()
+        if tokens is not None:
+            chosen = torch.as_tensor(tokens).to(weight.device)
+            weight, bias = weight[chosen], None if bias is None else bias[chosen]
+        if weight.itemsize >= 4:
+            return nn.functional.linear(state.to(weight), weight, bias).float()
+        state = state.to(weight.device, torch.float32)
+        count = max(64, int(most_bytes // (4 * weight.shape[1])))
+        logits = torch.cat([nn.functional.linear(state, part.float()) for part in weight.split(count)], dim=-1)
+        return logits if bias is None else logits + bias
 
     def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
         """The hooks as this model class needs them."""

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 from transformers.pytorch_utils import Conv1D
 
-from mechplan.engine.executors.caches import Past
-from mechplan.engine.models.adapter import Adapter, Hook
+from mechplan.engine.models.adapter import Adapter, Hook, Past
 
 
 class BridgeAdapter(Adapter):
@@ -76,7 +75,7 @@ class BridgeAdapter(Adapter):
                 tokens, attention_mask=mask.long(), position_ids=positions, past_key_values=cache, use_cache=True
             )
         finally:  # a pass ends by raising, once nothing more is read
-            for layer in self.recurrent_layers if past.keep else ():
+            for layer in self.recurrent_layers:
                 if layers[layer].has_previous_state[0]:
                     past.recurrent[layer] = [layers[layer].conv_states[0], layers[layer].recurrent_states[0]]
 

@@ -8,8 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechplan.engine.executors.caches import Past
-from mechplan.engine.models.adapter import Adapter, Hook
+from mechplan.engine.models.adapter import Adapter, Hook, Past
 
 
 class HookedAdapter(Adapter):

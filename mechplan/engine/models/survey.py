@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from mechplan.core.errors import InputError
-from mechplan.core.sites import FINAL, LOGITS, Site
+from mechplan.core.sites import FINAL, LOGITS, Site, resid
 from mechplan.engine.models.adapter import Adapter, wrapped
 from mechplan.engine.models.precision import Precision
 
@@ -32,10 +32,18 @@ class Point:
     shape: tuple[int, ...]  # of one position
     keyed: bool  # whether the last axis is key positions, as in an attention pattern
 
-    def size(self, heads: tuple[int, ...] | None, length: int) -> int:
-        """Numbers in one position's slice."""
-        shape = (*self.shape[:-1], length) if self.keyed else self.shape
-        return math.prod(shape if heads is None else (len(heads), *shape[1:]))
+    @property
+    def unseen(self) -> float:
+        """What a keyed point holds for a key that can't be attended to."""
+        return -math.inf if "scores" in self.name else 0.0
+
+    def slice_shape(self, heads: tuple[int, ...] | None, keys: int) -> tuple[int, ...]:
+        """Of one position, in a prompt with this many keys."""
+        shape = (*self.shape[:-1], keys) if self.keyed else self.shape
+        return shape if heads is None else (len(heads), *shape[1:])
+
+    def size(self, heads: tuple[int, ...] | None, keys: int) -> int:
+        return math.prod(self.slice_shape(heads, keys))
 
 
 class Survey:
@@ -46,6 +54,7 @@ class Survey:
         self.rounding = precision.rounding
         self.tolerance = precision.tolerance
         self.layers = adapter.layers
+        self.recurrent = bool(adapter.recurrent_layers)
         self.names = set(adapter.points)
         self.points = _survey(adapter)
         self.points[LOGITS] = Point(LOGITS, len(self.names), self.layers, 1, (adapter.vocab,), False)
@@ -65,9 +74,15 @@ class Survey:
             _check_heads(site.hook, site.heads, point)
         return point
 
+    def entrance(self, layer: int) -> Point:
+        return self.point(resid(layer))
+
+    def heads(self, layer: int) -> Point | None:
+        return self.points.get(f"blocks.{layer}.attn.hook_z")
+
     @property
     def attention_layers(self) -> list[int]:
-        return [layer for layer in range(self.layers) if f"blocks.{layer}.attn.hook_z" in self.points]
+        return [layer for layer in range(self.layers) if self.heads(layer) is not None]
 
     def _why_missing(self, name: str) -> str:
         block = re.match(r"blocks\.(\d+)\.(.*)", name)

@@ -1,10 +1,10 @@
-"""Edits bound to examples: spans resolved and shapes checked, before any forward pass."""
+"""Runs and reads made into a request: spans resolved and shapes checked, before any forward pass."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +12,31 @@ from torch import Tensor
 
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
-from mechplan.core.positions import AbsentPosition, Span
-from mechplan.core.sites import Site, Source
-from mechplan.core.tokens import Example, common_prefix
+from mechplan.core.metrics import Answers, Column, Readable, Sampling
+from mechplan.core.sites import Site, Source, logits
+from mechplan.core.tokens import Example
 from mechplan.engine.models.survey import Point
-from mechplan.engine.planning.jobs import ENDLESS, Change, Feed
+from mechplan.engine.planning.checks import check_constant, check_feed, check_source
+from mechplan.engine.planning.jobs import (
+    NEVER,
+    ByExample,
+    Change,
+    Constant,
+    Corner,
+    Generation,
+    Job,
+    Lines,
+    Mask,
+    Read,
+    Request,
+    Wanted,
+    read_of,
+)
+from mechplan.engine.planning.lines import Resolver
+from mechplan.engine.planning.ragged import Ragged
 
 if TYPE_CHECKING:
-    from mechplan.engine.planning.graph import Graph
     from mechplan.engine.run import Run
-
-
-class Unmeasured(InputError):
-    """An example lacks a span that was marked `if_present`."""
 
 
 @dataclass(frozen=True)
@@ -35,66 +47,155 @@ class Placed:
     examples: tuple[Example, ...]
 
 
-def positions_of(example: Example, span: Span) -> tuple[int, ...]:
-    try:
-        return example.positions(span)
-    except AbsentPosition as error:
-        if span.optional:
-            raise Unmeasured(str(error)) from None
-        raise
+class _Given(NamedTuple):
+    values: list[Tensor]
+    each: bool
 
 
-def partner(source: Run, run: Run, index: int) -> int:
-    """Which of a source's examples serves this one. A source with one example serves all."""
-    if source.model is not run.model:
-        raise InputError("A source must be a run of the same model. To use another's values, pass a tensor.")
-    if len(source) not in (1, len(run)):
-        raise InputError(f"A source has {len(source)} examples and the run {len(run)}. Give as many, or one.")
-    return index if len(source) > 1 else 0
+class _Bound(NamedTuple):
+    changes: list[Change]
+    absent: Mask
 
 
-def bind(graph: Graph, run: Run, placed: Placed, index: int) -> Iterator[Change]:
-    edit, example, current = placed.edit, placed.examples[index], run.examples[index]
-    point, positions = run.session.point(edit.site), positions_of(example, edit.site.pos)
-    inputs: list[Any] = [_input(graph, run, edit, given, index) for given in edit.sources]
-    count = min([len(positions), *(len(given.positions) for given in inputs if isinstance(given, Feed))])
-    for number, given in enumerate(inputs):
-        if isinstance(given, Feed):
-            _check_feed(edit, point, example, positions, given)
-            inputs[number] = given._replace(positions=given.positions[-count:])
-        elif edit.pointwise:
-            _check_shape(edit, point, example, count, given)
-    change = Change(edit, point, positions[-count:], inputs, len(example.tokens), example.where)
-    goes_on = edit.site.pos.open and not any(isinstance(x, Feed) or change.by_position(x, count) for x in inputs)
-    tail = len(example.tokens)
-    if current is not example:
-        tail = common_prefix(example.tokens, current.tokens)
-        _cut(change, tail)
-    if change.positions:
-        yield change
-    if goes_on:
-        yield Change(edit, point, range(max(tail, positions[0]), ENDLESS), list(inputs), tail, example.where, True)
+def bind(runs: Sequence[Run], reads: Sequence[Readable]) -> Request:
+    """The runs have as many examples each. Whatever is wrong with the input is raised here."""
+    if wrong := [read for read in reads if not isinstance(read, Readable)]:
+        raise InputError(f"A run can read sites, answers, columns and samples: found {brief(wrong[0])}.")
+    runs[0].session.refresh()
+    binder = _Binder(runs[0])
+    jobs = [binder.job(run) for run in runs]
+    wanted = [[binder.wanted(run, read) for read in reads] for run in runs]
+    absent = np.stack([job.absent for job in jobs])
+    for lacking, own in zip(absent, wanted, strict=True):
+        for read in filter(None, map(read_of, own)):
+            lacking |= read.absent
+    return Request(jobs, wanted, list(binder.jobs.values()), list(binder.resolver.twins), absent)
 
 
-def _cut(change: Change, length: int) -> None:
-    before, kept = len(change.positions), sum(position < length for position in change.positions)
-    change.positions = change.positions[:kept]
-    for number, given in enumerate(change.inputs):
-        if isinstance(given, Feed):
-            change.inputs[number] = given._replace(positions=given.positions[:kept])
-        elif change.by_position(given, before):
-            change.inputs[number] = given[:kept]
+class _Binder:
+    """Binds each run once, and each edit once, however many runs share it."""
 
+    def __init__(self, first: Run):
+        self.session = first.session
+        self.resolver = Resolver(first.session)
+        self.jobs: dict[Run, Job] = {}
+        self._edits: dict[tuple[Edit, int, int], _Bound] = {}
+        self._tensors: dict[tuple[int, bool], list[Tensor]] = {}
+        self._checked: set[tuple[Lines, Column | Sampling]] = set()
 
-def _input(graph: Graph, run: Run, edit: Edit, given: Any, index: int) -> Feed | Tensor:
-    if isinstance(given, type(run)):
-        given = Source(given, edit.site)
-    if not isinstance(given, Source):
-        return _constant(given, run, edit.site, index)
-    theirs = partner(given.run, run, index)
-    example = given.run.examples[theirs]
-    point, positions = run.session.point(given.site), positions_of(example, given.site.pos)
-    return Feed(graph.job(given.run, theirs), point, given.site.heads, positions, example)
+    def wanted(self, run: Run, what: Readable) -> Wanted:
+        job = self.job(run)
+        if isinstance(what, Site):
+            return self._read(job, what, len(run))
+        if isinstance(what, Source):
+            return self._source(run, what)
+        if isinstance(what, Answers):
+            lines, positions, line_of, terms = self.resolver.scoring(job.prompts, what)
+            point = self.session.point(logits())
+            return Read(job, point, None, positions, lines, line_of, job.prompts.lengths, job.absent, terms)
+        self._check_examples(job.prompts, what)
+        return what if isinstance(what, Column) else Generation(self._read(job, logits(), len(run)), what)
+
+    def _check_examples(self, prompts: Lines, what: Column | Sampling) -> None:
+        if (prompts, what) in self._checked:
+            return
+        self._checked.add((prompts, what))
+        for example in prompts.examples:
+            if isinstance(what, Column):
+                example.column(what.name)
+            else:
+                self.session.check_length(example, what.max_tokens - 1)
+
+    def _source(self, run: Run, source: Source) -> Read:
+        check_source(source.run, run)
+        return self._read(self.job(source.run), source.site, len(run))
+
+    def _read(self, job: Job, site: Site, count: int) -> Read:
+        """A site of a job, for `count` examples. A job with one example serves all."""
+        point = self.session.point(site)
+        positions = self.resolver.positions(job.prompts, site.pos)
+        partners = np.arange(count) % len(job.absent)
+        if count != len(job.absent):
+            positions = positions.take(partners)
+        line_of = positions.rows if count == len(job.absent) else np.zeros_like(positions.rows)
+        absent = job.absent[partners] | (positions.counts == 0)
+        return Read(job, point, site.heads, positions, job.prompts, line_of, job.prompts.lengths[partners], absent)
+
+    def job(self, run: Run) -> Job:
+        if run not in self.jobs:
+            self.jobs[run] = self._job(run)
+        return self.jobs[run]
+
+    def _job(self, run: Run) -> Job:
+        changes: list[Change] = []
+        absent = np.zeros(len(run), dtype=bool)
+        for placed in run.placed:
+            key = placed.edit, id(placed.examples), id(run.examples)
+            if key not in self._edits:
+                self._edits[key] = self._bound(run, placed)
+            changes += self._edits[key].changes
+            absent |= self._edits[key].absent
+        below = max((feed.job.depth for change in changes for feed in change.feeds), default=0)
+        depth = below + 1 if changes or run.hooks else 0
+        corner = _corner(changes, len(run), bool(run.hooks))
+        return Job(self.resolver.prompts(run.examples), tuple(changes), run.hooks, corner, absent, depth)
+
+    def _bound(self, run: Run, placed: Placed) -> _Bound:
+        edit = placed.edit
+        point = self.session.point(edit.site)
+        prompts = self.resolver.prompts(placed.examples)
+        positions = self.resolver.positions(prompts, edit.site.pos)
+        given = [self._input(run, edit, source) for source in edit.sources]
+        feeds = [one for one in given if isinstance(one, Read)]
+        absent = np.any([positions.counts == 0, *(feed.absent for feed in feeds)], axis=0)
+        for feed in feeds:
+            check_feed(edit, point, prompts, positions.counts, feed, absent)
+        counts = np.min([positions.counts, *(feed.positions.counts for feed in feeds)], axis=0) * ~absent
+        inputs = [_fitted(one, edit, point, prompts, counts) for one in given]
+        current = self.resolver.prompts(run.examples)
+        remaining = self.resolver.shared(prompts, current)  # a branch cuts the rest off
+        changes = [self._change(edit, point, prompts, current, _last(positions, counts), inputs)]
+        if edit.site.pos.open and not feeds:
+            changes.append(_stepwise(changes[0], np.maximum(remaining, positions.first(NEVER)), absent))
+        return _Bound([change for change in changes if len(change.positions.values)], absent)
+
+    def _change(
+        self, edit: Edit, point: Point, prompts: Lines, current: Lines, positions: Ragged, inputs: list[Read | Constant]
+    ) -> Change:
+        if current is not prompts:
+            keep = positions.values < self.resolver.shared(prompts, current)[positions.rows]
+            positions = positions.where(keep)
+            inputs = [one.where(keep) if isinstance(one, Read) else one for one in inputs]
+        feed = inputs[0] if edit.copies and isinstance(inputs[0], Read) else None
+        altered = positions
+        looks_ahead = point.keyed
+        if feed is not None and (feed.point, feed.heads) == (point, edit.site.heads):
+            moved = np.bincount(positions.rows, feed.positions.values != positions.values, len(positions.counts)) > 0
+            equal_until = np.where(moved, 0, self._equal_until(current, feed))
+            altered = positions.where(positions.values >= equal_until[positions.rows])
+            looks_ahead = point.keyed and (bool(moved.any()) or any(change.looks_ahead for change in feed.job.changes))
+        first = altered.first(NEVER) if len(altered.values) else None
+        return Change(edit, point, positions, tuple(inputs), prompts.lengths, first, looks_ahead=looks_ahead)
+
+    def _equal_until(self, prompts: Lines, feed: Read) -> ByExample:
+        """The position up to which a source has what these prompts have there when unedited."""
+        shared = self.resolver.shared(prompts, feed.job.prompts)
+        corner = feed.job.corner
+        return np.where(corner.order <= feed.point.order, np.minimum(shared, corner.position), shared)
+
+    def _input(self, run: Run, edit: Edit, given: Any) -> Read | _Given:
+        if isinstance(given, type(run)):
+            given = Source(given, edit.site)
+        if isinstance(given, Source):
+            return self._source(run, given)
+        each = is_per_example(given, run, edit.site)
+        if each and len(given) not in (1, len(run)):
+            raise InputError(
+                f'The edit at "{edit.site.hook}" has {len(given)} values for {len(run)} examples. Give one each.'
+            )
+        if (id(given), each) not in self._tensors:
+            self._tensors[id(given), each] = [_tensor(value) for value in (given if each else [given])]
+        return _Given(self._tensors[id(given), each], each)
 
 
 def is_per_example(given: Any, run: Run, site: Site) -> bool:
@@ -103,60 +204,44 @@ def is_per_example(given: Any, run: Run, site: Site) -> bool:
     return listed or getattr(given, "ndim", 0) == len(run.session.point(site).shape) + 2
 
 
-def _constant(given: Any, run: Run, site: Site, index: int) -> Tensor:
-    if is_per_example(given, run, site):
-        if len(given) not in (1, len(run)):
-            raise InputError(
-                f'The edit at "{site.hook}" has {len(given)} values for {len(run)} examples. Give one each.'
-            )
-        given = given[index if len(given) > 1 else 0]
+def _tensor(given: Any) -> Tensor:
     try:
         return torch.as_tensor(given).detach()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"An edit's source is a run, a number or a tensor: found {brief(given)}.") from None
 
 
-def _slice_shape(point: Point, heads: tuple[int, ...] | None, keys: int) -> tuple[int, ...]:
-    shape = (*point.shape[:-1], keys) if point.keyed else point.shape
-    return shape if heads is None else (len(heads), *shape[1:])
+def _fitted(given: Read | _Given, edit: Edit, point: Point, prompts: Lines, counts: ByExample) -> Read | Constant:
+    """An input for each example's last `counts` positions."""
+    if isinstance(given, Read):
+        return given if (given.positions.counts == counts).all() else given.where(_is_last(given.positions, counts))
+    if edit.pointwise:
+        check_constant(edit, point, prompts, counts, given.values)
+    rows = np.array([value.shape[0] if value.ndim > len(point.shape) else 0 for value in given.values])
+    return Constant(*given, (rows == counts) & (counts > 1))
 
 
-def _check_shape(edit: Edit, point: Point, example: Example, count: int, given: Tensor) -> None:
-    shape = (count, *_slice_shape(point, edit.site.heads, len(example.tokens)))
-    fits = all(theirs in (1, ours) for theirs, ours in zip(given.shape[::-1], shape[::-1], strict=False))
-    if given.ndim > len(shape) or not fits:
-        raise InputError(
-            f'{example.where}: the slice at "{edit.site.hook}" has shape {shape}, and the edit\'s value '
-            f"{tuple(given.shape)} doesn't fit it. For one value an example, pass a list of tensors."
-        )
+def _is_last(positions: Ragged, counts: ByExample) -> Any:
+    return positions.offsets >= (positions.counts - counts)[positions.rows]
 
 
-def _check_feed(edit: Edit, point: Point, example: Example, positions: Sequence[int], feed: Feed) -> None:
-    if edit.copies:
-        ours, theirs = (
-            _slice_shape(point, edit.site.heads, len(example.tokens)),
-            _slice_shape(feed.point, feed.heads, feed.keys),
-        )
-        if ours != theirs:
-            raise InputError(
-                f'{example.where}: a position of "{edit.site.hook}" has shape {ours}, and the source\'s {theirs}. '
-                "Use the same kind of site, and for attention patterns, prompts of equal length."
-            )
-    if len(feed.positions) == len(positions) or edit.align == "last":
-        return
-    name = edit.site.pos.name or ("source" if "source" in example.spans else None)
-    other = feed.example
-    if name is not None and name in example.spans and name in other.spans:
-        found = f"the {name} has {_quoted(example, name, 'base')} and {_quoted(other, name, 'donor')}"
-    else:
-        found = f"the site has {len(positions)} tokens in the base and {len(feed.positions)} in the donor"
-    raise InputError(
-        f"{example.where}: {found}, so positions don't line up. "
-        f'Use words of equal length, or patch the span "{name or "source"}" with align="last".'
-    )
+def _last(positions: Ragged, counts: ByExample) -> Ragged:
+    return positions if (positions.counts == counts).all() else positions.where(_is_last(positions, counts))
 
 
-def _quoted(example: Example, name: str, role: str) -> str:
-    words = [f'"{example.words[position]}"' for position in example.spans[name][:6]]
-    count = len(example.spans[name])
-    return f"{count} token{'s' * (count != 1)} in the {role} ({', '.join(words)})"
+def _stepwise(change: Change, first: ByExample, absent: Mask) -> Change:
+    """The rest of an open span. A value that is given by position ends with the prompt."""
+    ended = np.any([absent, *(one.by_position for one in change.inputs if isinstance(one, Constant))], axis=0)
+    positions = Ragged(first[~ended], (~ended).astype(int))
+    return Change(change.edit, change.point, positions, change.inputs, change.keys, positions.first(NEVER), True)
+
+
+def _corner(changes: Sequence[Change], count: int, hooked: bool) -> Corner:
+    position, order, layer = np.full((3, count), -1 if hooked else NEVER)
+    for change in changes:
+        if change.first is not None:
+            acts = change.first < NEVER
+            np.minimum(position, change.first, out=position)
+            np.minimum(order, change.point.order, out=order, where=acts)
+            np.minimum(layer, change.point.layer, out=layer, where=acts)
+    return Corner(position, order, layer)

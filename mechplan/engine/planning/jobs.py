@@ -1,132 +1,160 @@
-"""The units of work: a job is one token sequence under some changes, and a read is a slice wanted from it."""
+"""A request, bound and checked. A job is one run on a block of examples; nothing here changes once it is made."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
-import torch
+import numpy as np
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechplan.core.edits import Edit
+from mechplan.core.metrics import Column, Sampling
 from mechplan.core.tokens import Example, Tokens
-from mechplan.engine.executors.caches import State
+from mechplan.engine.models.adapter import Hook
 from mechplan.engine.models.survey import Point
+from mechplan.engine.planning.ragged import Ragged
 
-ENDLESS = 2**40
+NEVER = 2**40  # later than any position, layer or hook point
+
+ByExample = Int[np.ndarray, "example"]
+Mask = Bool[np.ndarray, "example"]
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
+class Lines:
+    """Token sequences to run. Each is an example's prompt, perhaps with all but the end of an answer after it."""
+
+    examples: tuple[Example, ...]
+    owners: Int[np.ndarray, "line"]  # each line's example
+    tokens: Sequence[Tokens]
+    lengths: Int[np.ndarray, "line"]
+    twins: Int[np.ndarray, "line"]  # the same number for the same tokens, throughout a request
+
+
+class Terms(NamedTuple):
+    """For answers: the token that each entry of a read scores, and the answer that the score adds to."""
+
+    tokens: Int[np.ndarray, "entry"]
+    answers: Int[np.ndarray, "entry"]
+    normalised: Bool[np.ndarray, "entry"]  # a log-probability, and else a logit
+
+
+@dataclass(frozen=True, eq=False)
 class Read:
-    """A slice of a job. Logits may be narrowed to `tokens`, and `normalised` to log-probabilities."""
-
-    point: Point
-    heads: tuple[int, ...] | None
-    positions: Sequence[int]
-    keys: int  # the prompt's length, which is how many keys a pattern has
-    tokens: Tokens | None = None
-    normalised: bool = False
-    parts: dict[int, Tensor] = field(default_factory=dict)  # by first position
-    makers: list[Job] = field(default_factory=list)
-
-    @property
-    def value(self) -> Tensor:
-        if len(self.parts) != 1:
-            self.parts = {0: torch.cat([self.parts[first] for first in sorted(self.parts)])}
-        return next(iter(self.parts.values()))
-
-
-class Tap(NamedTuple):
-    """The part of a read that one job's pass supplies."""
-
-    read: Read
-    point: Point
-    positions: Sequence[int]
-
-
-class Feed(NamedTuple):
-    """Where a change takes values from: one position of another job for each of its own."""
+    """What each example wants from a job. An example without positions is left unmeasured."""
 
     job: Job
     point: Point
     heads: tuple[int, ...] | None
-    positions: Sequence[int]
-    example: Example
+    positions: Ragged
+    lines: Lines
+    line_of: Int[np.ndarray, "entry"]
+    keys: ByExample  # the prompt's length, which is how many keys a pattern has
+    absent: Mask
+    terms: Terms | None = None
 
-    @property
-    def keys(self) -> int:
-        return len(self.example.tokens)
+    def where(self, keep: Bool[np.ndarray, "entry"]) -> Read:
+        return replace(self, positions=self.positions.where(keep), line_of=self.line_of[keep])
 
 
-@dataclass(eq=False)
+class Constant(NamedTuple):
+    """An edit's own values: one for all examples, or one for each."""
+
+    values: Sequence[Tensor]
+    each: bool  # whether they were given by example, even if there is only one
+    by_position: Mask  # whether an example's value has a row for each of its positions
+
+    def of(self, example: int) -> Tensor:
+        return self.values[example if len(self.values) > 1 else 0]
+
+
+@dataclass(frozen=True, eq=False)
 class Change:
-    """An edit bound to one example. Each input is a `Feed`, until a `Read` replaces it, or a tensor."""
+    """An edit bound to a block of examples. A `Read` among its inputs has an entry for each of its positions.
+
+    A `stepwise` change is the part of an open span past the prompt. It edits each token alone, from its position on.
+    """
 
     edit: Edit
     point: Point
-    positions: Sequence[int]
-    inputs: list[Any]
-    keys: int
-    where: str
-    stepwise: bool = False  # past the prompt, each token is edited alone
+    positions: Ragged
+    inputs: tuple[Read | Constant, ...]
+    keys: ByExample
+    first: ByExample | None  # where it would first alter an unedited run; None if in no example
+    stepwise: bool = False
+    looks_ahead: bool = False  # whether it may make a position attend to later ones
 
     @property
     def divisible(self) -> bool:
         """Whether it can be applied to some positions without the others."""
-        looks_ahead = self.point.keyed and not self.edit.copies
-        return self.stepwise or (self.edit.pointwise and not looks_ahead)
+        return self.stepwise or (self.edit.pointwise and not self.looks_ahead)
 
-    def open_reads(self, first: int = 0, last: int | None = None) -> None:
-        """Narrow the change to some of its positions, and ask its sources for those."""
-        count = len(self.positions)
-        self.positions = self.positions[first:last]
-        for number, given in enumerate(self.inputs):
-            if isinstance(given, Feed):
-                self.inputs[number] = given.job.read(given.point, given.heads, given.positions[first:last], given.keys)
-            elif self.by_position(given, count):
-                self.inputs[number] = given[first:last]
-
-    def by_position(self, value: Tensor, count: int) -> bool:
-        return value.ndim > len(self.point.shape) and len(value) == count > 1
+    @cached_property
+    def feeds(self) -> list[Read]:
+        return [given for given in self.inputs if isinstance(given, Read)]
 
 
-@dataclass(eq=False)
+class Corner(NamedTuple):
+    """Before this position, and before this hook point and its layer, an example equals its unedited twin."""
+
+    position: ByExample
+    order: ByExample
+    layer: ByExample
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
-    """Tokens, and the changes made while they run. The planner fills in how little of that is computed."""
+    """A run's prompts, and the changes made while they run."""
 
-    tokens: Tokens
-    where: str
-    changes: list[Change] = field(default_factory=list)
-    hooks: Sequence[Any] = ()  # a user's raw hooks
-    batch: object = None  # the run whose prompts those hooks see together
-    reads: dict[Any, Read] = field(default_factory=dict)
-    # Before this position, and before this hook point's order, the job equals its unedited twin.
-    first_position: int = ENDLESS
-    first_order: int = ENDLESS
-    first_layer: int = ENDLESS
-    sampled: bool = False
+    prompts: Lines
+    changes: tuple[Change, ...]
+    hooks: tuple[Hook, ...]  # a user's raw hooks
+    corner: Corner
+    absent: Mask  # the examples that lack a span marked if_present
+    depth: int  # 0 if unedited, and else more than that of any job that it reads from
 
-    start: int = 0
-    stop: int = 0
-    layer: int = 0
-    entry: Read | None = None  # the residual that enters `layer`
-    known_heads: bool = False  # in `layer`, the heads' outputs come from the twin
-    parent: Job | None = None  # holds the keys and values before `start`
-    taps: list[Tap] = field(default_factory=list)
-    keep: bool = False
-    state: State | None = None
 
-    def read(
-        self,
-        point: Point,
-        heads: tuple[int, ...] | None,
-        positions: Sequence[int],
-        keys: int,
-        tokens: Tokens | None = None,
-        normalised: bool = False,
-    ) -> Read:
-        key = (point, heads, positions, keys, tokens, normalised)
-        if key not in self.reads:
-            self.reads[key] = Read(*key)
-        return self.reads[key]
+class Generation(NamedTuple):
+    """Text wanted from a job, which goes on from the logits that `first` reads."""
+
+    first: Read
+    sampling: Sampling
+
+
+Wanted = Read | Column | Generation
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The same things, read from each of some runs. One run's example is a cell."""
+
+    jobs: Sequence[Job]  # one for each run
+    wanted: Sequence[Sequence[Wanted]]  # by run
+    involved: Sequence[Job]  # with those that they read from
+    sequences: Sequence[Tokens]  # by twin
+    absent: Bool[np.ndarray, "run example"]
+
+    @cached_property
+    def unedited(self) -> Bool[np.ndarray, "run example"]:
+        """The measured cells whose edits are known to change nothing."""
+        return np.stack([job.corner.position == NEVER for job in self.jobs]) & ~self.absent
+
+    @cached_property
+    def has_hooks(self) -> bool:
+        return any(job.hooks for job in self.involved)
+
+    def __getitem__(self, runs: slice) -> Request:
+        return replace(self, jobs=self.jobs[runs], wanted=self.wanted[runs], absent=self.absent[runs])
+
+    def example(self, run: int, index: int) -> Example:
+        return self.jobs[run].prompts.examples[index]
+
+
+def read_of(wanted: Wanted) -> Read | None:
+    if isinstance(wanted, Generation):
+        return wanted.first
+    return wanted if isinstance(wanted, Read) else None

@@ -1,0 +1,83 @@
+"""How far rounding moves a metric, in half precision and in TF32.
+
+Nudging the last bit of the residual stream as it enters the model makes every later rounding fall anew. The
+metric then moves by about as much as it is wrong.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from mechplan.core.edits import Edit
+from mechplan.core.errors import warn
+from mechplan.core.metrics import Metric, Sampling
+from mechplan.core.result import Result
+from mechplan.core.sites import resid
+from mechplan.core.stats import nanmean
+from mechplan.engine.planning.binding import bind
+from mechplan.engine.scoring import all_scores
+
+if TYPE_CHECKING:
+    from mechplan.engine.run import Run
+
+MOST_EXAMPLES = 16
+MOST_NUDGES = 8
+TRIALS = 32  # nudges times examples
+SAMPLED_EXAMPLES = 4  # text costs far more, and gets one nudge
+UNSURE_SHARE = 0.1
+
+
+def facts(run: Run, metric: Metric) -> dict[str, Any]:
+    """For a result's provenance. Empty at full precision."""
+    precision = run.session.survey.precision
+    return {"precision": precision.name, "noise_floor": _floor(run, metric)} if precision.is_coarse else {}
+
+
+def _floor(run: Run, metric: Metric) -> float | None:
+    """The root-mean-square change in one example's value."""
+    sampled = any(isinstance(read, Sampling) for read in metric.reads)
+    count = min(len(run), SAMPLED_EXAMPLES if sampled else MOST_EXAMPLES)
+    nudges = 1 if sampled else min(MOST_NUDGES, math.ceil(TRIALS / count))
+    request = bind([run, *(run.edit(_nudge(run, seed)) for seed in range(nudges))], metric.reads)
+    cells = np.zeros_like(request.absent)
+    measured = np.flatnonzero(~request.absent[0])
+    spread = np.linspace(0, len(measured), min(count, len(measured)), endpoint=False).astype(int)
+    cells[:, measured if request.has_hooks else measured[spread]] = True
+    values = all_scores(run, request, cells, metric, "Measuring rounding")
+    return float(np.sqrt(nanmean(np.square(values[1:] - values[0]).ravel()))) if len(measured) else None
+
+
+def _nudge(run: Run, seed: int) -> Edit:
+    signs = np.random.default_rng(seed).choice([-1.0, 0.0, 1.0], size=run.session.point(resid(0)).shape)
+    nudged = partial(_nudged, rounding=run.session.survey.rounding)
+    return Edit(resid(0), nudged, torch.tensor(signs, dtype=torch.float32), pointwise=True, batched=True)
+
+
+def _nudged(x: Float[Tensor, "... width"], signs: Float[Tensor, "width"], rounding: float) -> Tensor:
+    return x.float() * (1 + rounding * signs.float())
+
+
+def warn_if_it_rivals(result: Result) -> None:
+    """Where rounding alone could have given many of the effects their sign."""
+    floor = result.provenance.get("noise_floor")
+    if not floor or result.base is None:
+        return
+    changes = result.values.values - result.base.values
+    moved = np.nan_to_num(changes).any(-1)  # a cell that is known to be zero has no error
+    errors = floor / np.sqrt(np.isfinite(changes[moved]).sum(-1))
+    unsure = int((np.abs(nanmean(changes[moved])) < 2 * errors).sum())
+    if unsure and unsure >= UNSURE_SHARE * moved.sum():
+        name = result.provenance["precision"]
+        fix = "Turn TF32 off" if result.provenance["dtype"] == "float32" else 'Load the model with dtype="float32"'
+        warn(
+            f'Rounding in {name} moves "{result.provenance["metric"]}" by about {floor:.2g} for one example, which '
+            f"rivals {unsure} of the {moved.sum()} effects that aren't zero: even their signs may be wrong. "
+            f"{fix}, or use more examples."
+        )

@@ -1,0 +1,109 @@
+"""A metric's values for some runs: taken from a folder where they are saved, and computed here or on Ray where not."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mechplan.core.errors import warn
+from mechplan.core.metrics import Metric
+from mechplan.core.sites import LOGITS
+from mechplan.core.store.fingerprint import fingerprint
+from mechplan.core.store.folder import Folder, Piece
+from mechplan.engine import ledger, pieces
+from mechplan.engine.ledger import Area, Ledger
+from mechplan.engine.planning.binding import bind
+from mechplan.engine.planning.chunks import Pending
+from mechplan.engine.planning.jobs import Read, Request
+from mechplan.engine.scoring import Scores, scores
+
+if TYPE_CHECKING:
+    from mechplan.engine.run import Run
+
+MOST_PIECES_A_TASK = 32
+FEWEST_TASKS = 16
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Runs that are compared on one metric, bound once."""
+
+    runs: Sequence[Run]
+    metric: Metric
+    request: Request
+
+    @classmethod
+    def of(cls, runs: Sequence[Run], metric: Metric) -> Scorer:
+        return cls(runs, metric, bind(runs, metric.reads))
+
+    def __getitem__(self, some: slice) -> Scorer:
+        return Scorer(self.runs[some], self.metric, self.request[some])
+
+    @property
+    def areas(self) -> list[Area]:
+        whole_runs = any(run.hooks for run in self.runs)  # a raw hook may index the batch
+        return ledger.areas(len(self.runs), len(self.runs[0]), self.metric, whole_runs)
+
+    def complete(self, folder: Folder, label: str) -> Ledger:
+        """Whatever stops the work, what is done of it is saved."""
+        name = fingerprint([self.runs, self.metric]) if folder.path is not None else ""
+        book = Ledger(folder, name, self.areas, self.request, self._is_outdated)
+        if book.outdated:
+            warn(
+                f"{book.outdated} saved piece(s) are computed again: they came from logits that were rounded to half "
+                "precision, and logits are now computed in float32."
+            )
+        try:
+            for found, executors in self._computed(~book.done, label):
+                book.record(found, executors)
+        finally:
+            book.save()
+        return book
+
+    def _is_outdated(self, piece: Piece) -> bool:
+        if "unembedding" in piece or self.runs[0].session.adapter.dtype.itemsize >= 4:
+            return False
+        reads = [one for one in self.request.wanted[0] if isinstance(one, Read) and one.point.name == LOGITS]
+        # The fast executor always had a few tokens' logits in float32.
+        return any(one.terms is None or one.terms.normalised.any() or "plain" in piece["executors"] for one in reads)
+
+    def _computed(self, cells: Pending, label: str) -> Iterator[tuple[Scores, set[str]]]:
+        session = self.runs[0].session
+        if not pieces.on_ray(session):
+            for found in scores(self.runs[0], self.request, cells, self.metric, label):
+                yield found, {session.last_executor}
+            return
+        tasks = {str(number): self._task(cells, *area) for number, area in enumerate(self._tasks(cells))}
+        for _, piece in pieces.computed(session, tasks, label):
+            yield Scores(piece["runs"], piece["examples"], piece["values"]), set(piece["executors"])
+
+    def _tasks(self, cells: Pending) -> Iterator[Area]:
+        """On GPUs, neighbouring pieces go together, since a few examples cost as much as many."""
+        areas = sorted((area for area in self.areas if cells[area].any()), key=lambda area: area[0].start)
+        on_cpu = self.runs[0].session.adapter.device.type == "cpu"
+        count = 1 if on_cpu else int(np.clip(len(areas) // FEWEST_TASKS, 1, MOST_PIECES_A_TASK))
+        for runs, group in itertools.groupby(areas, key=lambda area: area[0]):
+            blocks = [examples for _, examples in group]
+            for first in range(0, len(blocks), count):
+                yield runs, slice(blocks[first].start, blocks[first : first + count][-1].stop)
+
+    def _task(self, cells: Pending, runs: slice, examples: slice) -> partial[Piece]:
+        return partial(_piece, self.runs[runs], self.metric, runs.start, examples, cells[runs, examples])
+
+
+def _piece(runs: Sequence[Run], metric: Metric, first_run: int, examples: slice, wanted: Pending) -> Piece:
+    request = bind(runs, metric.reads)
+    cells = np.zeros_like(request.absent)
+    cells[:, examples] = wanted
+    found = []
+    executors = set()
+    for some in scores(runs[0], request, cells, metric, "Piece"):
+        found.append(some)
+        executors.add(runs[0].session.last_executor)
+    numbers, indices, values = map(np.concatenate, zip(*found, strict=True))
+    return {"runs": first_run + numbers, "examples": indices, "values": values, "executors": sorted(executors)}
