@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
 ARCHIVES = sorted(path for path in released.SETS.glob("*/*.zip") if path.stem != "inputs")
 NAMES = sorted(released.SETS.glob("*/names.json"))
 SLOW = {"rhyme", "belief", "probe"}
-ONLY_OPENED = {"bfloat16-log-prob"}
+COMPUTED_AGAIN = {"bfloat16-log-prob"}  # their logits were rounded to half precision
 # Two steering sweeps are named after the bytes of vectors, which a half-finished run has yet to compute.
 RENAMED = {"rhyme": 2}
 # These say how a run was made, or word its figures, and a later release may do both differently.
@@ -40,7 +40,7 @@ def resumed(slow=SLOW):
     return [
         pytest.param(archive, id=label(archive), marks=[pytest.mark.slow] * (archive.stem in slow))
         for archive in ARCHIVES
-        if archive.stem not in ONLY_OPENED
+        if archive.stem not in COMPUTED_AGAIN
     ]
 
 
@@ -174,6 +174,19 @@ def test_a_half_finished_folder_goes_on_to_the_released_result(archive, finished
     assert changed(folder, finished) == []
     assert len(pieces(folder)) == len(pieces(finished))
     assert len(pieces(folder).keys() - pieces(finished).keys()) <= RENAMED.get(archive.stem, 0)
+
+
+@pytest.mark.parametrize("archive", [one for one in ARCHIVES if one.stem in COMPUTED_AGAIN], ids=label)
+def test_pieces_that_a_correction_outdates_are_computed_again_once(archive, finished):
+    folder = unpack(archive, ".")
+    for path in folder.glob("pieces/*"):
+        doctor(path)
+    with pytest.warns(mp.MechplanWarning, match="computed again: .* rounded to half precision"):
+        resume(archive, folder)
+    assert changed(folder, finished) == []
+    saved = pieces(folder)
+    resume(archive, folder)
+    assert pieces(folder) == saved
 
 
 def doctor(path):

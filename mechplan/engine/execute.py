@@ -76,16 +76,14 @@ def _within_memory(
     session: Session, request: Request, pending: Pending, reuse: bool, digest: Callable[[Block], T], bar: Any
 ) -> Iterator[T]:
     """Cells leave `pending` as they are done. Wherever memory runs out, the rest is planned again for half as much."""
-    budget = session.budget
-    before = replace(budget)
     while pending.any():
         try:
             return (yield from _digested(session, request, pending, reuse, digest, bar))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        if not budget.halve():  # out here, where the error no longer holds the failed pass's tensors
-            session.budget = before
+        if not session.budget.halve():  # out here, where the error no longer holds the failed pass's tensors
+            del session.budget  # the next call starts with a whole one
             raise DoesNotFit(session.adapter.device)
 
 

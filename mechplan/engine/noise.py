@@ -1,12 +1,13 @@
 """How far rounding moves a metric, in half precision and in TF32.
 
-Nudging the last bit of the residual stream as it enters the model makes every later rounding fall anew. The
-metric then moves by about as much as it is wrong.
+Nudging the last bit of the residual stream, at a few layers, makes every later rounding fall anew. The metric
+then moves by about as much as it is wrong.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ MOST_EXAMPLES = 16
 MOST_NUDGES = 8
 TRIALS = 32  # nudges times examples
 SAMPLED_EXAMPLES = 4  # text costs far more, and gets one nudge
+NUDGED_LAYERS = 4
 UNSURE_SHARE = 0.1
 
 
@@ -45,7 +47,7 @@ def _floor(run: Run, metric: Metric) -> float | None:
     sampled = any(isinstance(read, Sampling) for read in metric.reads)
     count = min(len(run), SAMPLED_EXAMPLES if sampled else MOST_EXAMPLES)
     nudges = 1 if sampled else min(MOST_NUDGES, math.ceil(TRIALS / count))
-    request = bind([run, *(run.edit(_nudge(run, seed)) for seed in range(nudges))], metric.reads)
+    request = bind([run, *(run.edit(_nudges(run, seed)) for seed in range(nudges))], metric.reads)
     cells = np.zeros_like(request.absent)
     measured = np.flatnonzero(~request.absent[0])
     spread = np.linspace(0, len(measured), min(count, len(measured)), endpoint=False).astype(int)
@@ -54,10 +56,13 @@ def _floor(run: Run, metric: Metric) -> float | None:
     return float(np.sqrt(nanmean(np.square(values[1:] - values[0]).ravel()))) if len(measured) else None
 
 
-def _nudge(run: Run, seed: int) -> Edit:
-    signs = np.random.default_rng(seed).choice([-1.0, 0.0, 1.0], size=run.session.point(resid(0)).shape)
-    nudged = partial(_nudged, rounding=run.session.survey.rounding)
-    return Edit(resid(0), nudged, torch.tensor(signs, dtype=torch.float32), pointwise=True, batched=True)
+def _nudges(run: Run, seed: int) -> Iterator[Edit]:
+    random = np.random.default_rng(seed)
+    survey = run.session.survey
+    nudged = partial(_nudged, rounding=survey.precision.rounding)
+    for layer in range(0, survey.layers, math.ceil(survey.layers / NUDGED_LAYERS)):
+        signs = random.choice([-1.0, 0.0, 1.0], size=survey.entrance(layer).shape)
+        yield Edit(resid(layer), nudged, torch.tensor(signs, dtype=torch.float32), pointwise=True, batched=True)
 
 
 def _nudged(x: Float[Tensor, "... width"], signs: Float[Tensor, "width"], rounding: float) -> Tensor:

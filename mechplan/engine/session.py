@@ -16,9 +16,9 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example
 from mechplan.engine.models.adapter import Adapter, adapt
-from mechplan.engine.models.precision import Precision, measured
+from mechplan.engine.models.precision import measured
 from mechplan.engine.models.survey import Point, Survey
-from mechplan.engine.planning.budget import Budget, DoesNotFit, is_out_of_memory, state_bytes
+from mechplan.engine.planning.budget import Budget, DoesNotFit, is_out_of_memory
 
 FLAGS = ("use_attn_result", "use_split_qkv_input", "use_hook_mlp_in", "use_attn_in", "ungroup_grouped_query_attention")
 _SURVEYS: WeakKeyDictionary[Any, tuple[Any, Survey]] = WeakKeyDictionary()
@@ -29,21 +29,13 @@ class Session:
 
     def __init__(self, model: Any, runtime: Runtime):
         self.adapter, self.runtime = adapt(model), runtime
-        self.state_bytes = state_bytes(self.adapter)
         self.executors: set[str] = set()
         self.last_executor = ""
 
     @cached_property
     def survey(self) -> Survey:
-        precision = measured(self.adapter.dtype, self.adapter.device)
-        signature = (*_signature(self.adapter), precision)
-        if _SURVEYS.get(self.adapter.model, (None,))[0] != signature:
-            _SURVEYS[self.adapter.model] = signature, self._surveyed(precision)
-        return _SURVEYS[self.adapter.model][1]
-
-    def _surveyed(self, precision: Precision) -> Survey:
         try:
-            return Survey(self.adapter, precision)
+            return _surveyed(self.adapter)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):  # on a few tokens, which leaves nothing to halve
                 raise DoesNotFit(self.adapter.device) from None
@@ -87,6 +79,15 @@ class Session:
             raise InputError(
                 f"{where}: found the token id {found}. This model's run from 0 to {self.adapter.vocab - 1}."
             )
+
+
+def _surveyed(adapter: Adapter) -> Survey:
+    """Once for each model, and again when a setting of it changes."""
+    precision = measured(adapter.dtype, adapter.device)
+    signature = (*_signature(adapter), precision)
+    if _SURVEYS.get(adapter.model, (None,))[0] != signature:
+        _SURVEYS[adapter.model] = signature, Survey(adapter, precision)
+    return _SURVEYS[adapter.model][1]
 
 
 def _signature(adapter: Adapter) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ from mechplan.core.metrics import Metric
 from mechplan.core.result import Result
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Out, Piece, open_folder
-from mechplan.engine import sweep
+from mechplan.engine import noise, sweep
 from mechplan.engine.gradients.passes import Batch, Found, in_batches
 from mechplan.engine.gradients.saving import Filling, fill
 from mechplan.engine.pieces import complete
@@ -91,6 +91,8 @@ class Paired:
     ) -> Result:
         """A result that holds these very `values`, which are not changes."""
         facts = {**sweep.provenance(self.base, self.metric, self.seed, self.base.session.executors), **facts}
+        if ends is not None:
+            facts |= noise.facts(self.base, self.metric)
         axes = {**axes, "example": [example.id for example in self.base.examples]}
         base, donor = (None, None) if ends is None else ends.astype(float)
         return Result.from_arrays(values, axes, base, donor, facts)

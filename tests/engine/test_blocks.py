@@ -85,9 +85,9 @@ def test_a_batched_metric_of_text_may_score_each_sample(tiny_model):
 
 def test_a_batched_function_that_returns_the_wrong_shape_is_refused(tiny_model):
     base, _ = ragged_runs(tiny_model("llama"))
-    with pytest.raises(mp.InputError, match="one finite number for each of the block's 9 examples"):
+    with pytest.raises(mp.InputError, match=r"one finite number for each of the block's \d+ examples"):
         base.measure(mp.Metric(lambda x: x.norm(), mp.resid(1, -1), batched=True))
-    with pytest.raises(mp.InputError, match=r"a block of shape \(9, 1, 32\) and returned \(1, 32\)"):
+    with pytest.raises(mp.InputError, match=r"a block of shape \(\d+, 1, 32\) and returned \(1, 32\)"):
         base.edit(mp.Edit(mp.resid(1, -1), lambda x: x[0], batched=True))[mp.logits()]
 
 

@@ -44,6 +44,12 @@ def test_an_analysis_prints_its_floor(tiny_folder, tiny_model):
     assert "noise_floor" not in mp.find_handoff(tiny_model("llama"), tiny.pairs(), force=True).summary
 
 
+def test_estimates_record_the_floor_of_their_metric(tiny_folder):
+    half, pairs = mp.load(tiny_folder("llama"), dtype="bfloat16"), tiny.pairs()
+    assert mp.score_edges(half, pairs).provenance["noise_floor"] > 0
+    assert "noise_floor" not in mp.attribute_heads(half, pairs, method="attention").provenance
+
+
 @pytest.mark.parametrize("executor", ["fast", "plain"])
 @pytest.mark.parametrize("family", ["gpt2", "gemma2"])
 def test_both_executors_unembed_in_float32(family, executor, tiny_folder):
@@ -56,11 +62,15 @@ def test_both_executors_unembed_in_float32(family, executor, tiny_folder):
         assert (found - found.bfloat16().float()).abs().max() > 1e-3
 
 
+def as_on_a_gpu(multiply):
+    """A GPU sums a product in float32 and rounds once. Many CPUs' own way with bfloat16 is far slower."""
+    return lambda *parts: multiply(*(x if x is None else x.float() for x in parts)).to(parts[0].dtype)
+
+
 @pytest.mark.slow
 def test_on_gpt2_in_bfloat16_the_floor_is_real_and_the_sweep_warns(gpt2, full, monkeypatch):
-    # As a GPU multiplies in bfloat16: it sums in float32 and rounds once. Many CPUs' own way is far slower.
-    addmm = torch.addmm
-    monkeypatch.setattr(torch, "addmm", lambda *parts: addmm(*(x.float() for x in parts)).to(parts[0].dtype))
+    for module, name in [(torch, "addmm"), (torch, "matmul"), (torch.nn.functional, "linear")]:
+        monkeypatch.setattr(module, name, as_on_a_gpu(getattr(module, name)))
     half, pairs = mp.load("openai-community/gpt2", device="cpu", dtype="bfloat16"), mp.ioi_pairs(24 if full else 12)
     for metric in (mp.log_prob(), mp.logit_diff()):
         with pytest.warns(mp.MechplanWarning, match="Rounding in bfloat16"):

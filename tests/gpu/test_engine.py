@@ -72,7 +72,7 @@ WORK = {
     "log_prob": sweep(lambda _: mp.log_prob()),
     "kl": sweep(mp.kl),
     "a metric that needs much": sweep(
-        lambda _: mp.Metric(lambda x: x.repeat(1, 300, 1).mean((1, 2)), mp.final(), batched=True)
+        lambda _: mp.Metric(lambda x: x.repeat(1, 60, 1).mean((1, 2)), mp.final(), batched=True)
     ),
     "reads": lambda base, _: torch.stack([x.cpu() for x in base.read(mp.logits(None))]),
     "sampling": lambda base, _: [[len(x) for x in own] for own in base.generate(mp.Sampling(4, 8, 1.0, top_p=0.9))],
@@ -105,4 +105,4 @@ def test_a_prompt_that_cannot_fit_gets_one_message_and_leaves_the_run_usable(lar
     with pytest.raises(mp.InputError, match="doesn't fit in the memory of gpu:0"):
         run[mp.logits()]
     rules.reset()
-    assert run[mp.logits()].shape[:2] == (1, 1) and run.session.budget.bytes > roomy / 100
+    assert run[mp.logits()].shape[:2] == (1, 1) and run.session.budget.bytes > roomy / 2

@@ -100,7 +100,6 @@ def test_gradients_do_as_much_for_many_pairs_as_for_few(gpu_model, full, method,
     assert few == many and few["launch"] > 0
 
 
-@pytest.mark.xfail(strict=True, reason="the executor still works a row at a time")
 @pytest.mark.parametrize("method", METHODS)
 def test_many_pairs_cost_what_few_do_in_all(gpu_model, full, method):
     model = gpu_model("gemma3")

@@ -72,10 +72,6 @@ class Folder:
 def _piece_file(folder: Path, name: str) -> Path:
     return folder / "pieces" / f"{name}.safetensors"
 
-    def discard(self, name: str) -> None:
-        if self.path is not None:
-            (self.path / "pieces" / f"{name}.safetensors").unlink(missing_ok=True)
-
 
 @contextmanager
 def open_folder(out: Out, identity: Mapping[str, Any]) -> Iterator[Folder]:

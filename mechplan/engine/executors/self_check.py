@@ -41,7 +41,7 @@ def self_check(run: Run, last_logits: Callable[[Sequence[Run], bool], Tensor]) -
     except Exception as error:  # an unknown architecture may fail in any way
         return f"the fast executor failed its self-check on this model ({type(error).__name__}: {error})"
     difference = float((quick - whole).square().mean().sqrt() / whole.std().clamp(min=1e-6))
-    if difference > run.session.survey.tolerance:
+    if difference > run.session.survey.precision.tolerance:
         return (
             f"the fast executor failed its self-check on this model (logits differ by {difference:.2g} of their spread)"
         )

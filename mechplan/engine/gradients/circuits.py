@@ -48,10 +48,10 @@ def checked_graph(run: Run) -> EdgeGraph:
         return left / (batch.run({})[0] - wanted).float().norm().clamp(min=1e-6)[None]
 
     _, (left,) = next(in_batches(run.on(tokens[0]), run.on(tokens[1]), Metric(torch.sum, logits(None)), error))
-    survey = run.session.survey
-    coarse = survey.precision.is_coarse
-    if left > survey.tolerance * (2 if coarse else 1):  # rounding alone leaves 0.07 in a bfloat16 model of 30 layers
-        hint = f" (rounding in {survey.precision.name} may be the cause: try full float32)" if coarse else ""
+    precision = run.session.survey.precision
+    coarse = precision.is_coarse
+    if left > precision.tolerance * (2 if coarse else 1):  # rounding alone leaves 0.07 in a bfloat16 model of 30 layers
+        hint = f" (rounding in {precision.name} may be the cause: try full float32)" if coarse else ""
         raise unsupported(f"with its edges patched, {left:.2g} of the difference between two prompts remains{hint}")
     return graph
 

@@ -86,7 +86,7 @@ def _checked_parts(wiring: Wiring, seen: Seen, contrasts: Tensor) -> Float[Tenso
     found = torch.cat([*parts, biases[:, None]], dim=1)
     error = (found.sum(1) - _dot(seen["final", 0], direction) - offset).abs().cpu()
     found = found.cpu()
-    if not (error <= wiring.session.survey.tolerance * found.norm(dim=1) + 1e-5).all():
+    if not (error <= wiring.session.survey.precision.tolerance * found.norm(dim=1) + 1e-5).all():
         raise unsupported(f"the parts miss the score by {float(error.max()):.2g}")
     return found
 

@@ -147,7 +147,7 @@ def _room(session: Session, metric: Metric, lines: Sequence[Sequence[Line]]) -> 
     each_layer = budget.row_bytes(width, total, keep=False) + 4 * width * adapter.cfg.d_model * (adapter.heads + 8)
     scores = 4 * adapter.layers**2 * (adapter.heads + 1) * (adapter.heads + 2 * adapter.kv_heads + 1)
     unembedded = 4 * adapter.vocab * _unembedded(metric, lines)
-    size = adapter.layers * each_layer + total * session.state_bytes + 3 * scores + 4 * unembedded
+    size = adapter.layers * each_layer + total * budget.token_bytes + 3 * scores + 4 * unembedded
     rows = min(budget.rows(size), budget.tokens // width)
     return max(1, rows // max(map(len, lines)))
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from jaxtyping import Float
-from tqdm.auto import tqdm
 
 from mechplan.core.store.arrays import LARGE_BYTES
 from mechplan.core.store.folder import Folder, Piece
+from mechplan.engine import progress
 from mechplan.engine.gradients.passes import Found
 from mechplan.engine.session import Session
 
@@ -64,10 +64,9 @@ def fill(session: Session, works: Sequence[tuple[OnPairs, Sequence[Filling]]], l
     """Run each work on the pairs that its pieces lack."""
     total = sum(len(piece.pairs) for _, pieces in works for piece in pieces)
     left = sum(len(piece.missing()) for _, pieces in works for piece in pieces)
-    hidden = not session.runtime.progress or not left
     # On a CPU a larger batch is no faster, and has more padding.
     apart = session.adapter.device.type == "cpu"
-    with tqdm(desc=label, total=total, initial=total - left, unit="pair", disable=hidden, leave=False, delay=1) as bar:
+    with progress.bar(session.runtime, label, total, total - left) as bar:
         for work, pieces in works:
             for together in [[piece] for piece in pieces] if apart else [pieces]:
                 _fill_together(session, work, together, bar.update)

@@ -51,8 +51,6 @@ class Survey:
 
     def __init__(self, adapter: Adapter, precision: Precision):
         self.precision = precision
-        self.rounding = precision.rounding
-        self.tolerance = precision.tolerance
         self.layers = adapter.layers
         self.recurrent = bool(adapter.recurrent_layers)
         self.names = set(adapter.points)

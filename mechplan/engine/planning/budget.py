@@ -68,7 +68,9 @@ class Budget:
 
     @property
     def token_bytes(self) -> int:
-        return state_bytes(self.adapter)
+        """The size of one token's keys and values in every layer."""
+        adapter = self.adapter
+        return int(2 * adapter.layers * adapter.kv_heads * adapter.cfg.d_head * adapter.dtype.itemsize)
 
     def row_bytes(self, new: int, total: Any, keep: bool) -> Any:
         """The peak for one row with `new` tokens that attend to `total`."""
@@ -131,11 +133,6 @@ class Budget:
         middle = (len(batch) + 1) // 2
         for half in filter(None, (batch[:middle], batch[middle:])):
             self.halving(run, half)
-
-
-def state_bytes(adapter: Adapter) -> int:
-    """The size of one token's keys and values in every layer."""
-    return int(2 * adapter.layers * adapter.kv_heads * adapter.cfg.d_head * adapter.dtype.itemsize)
 
 
 def release_freed() -> None:

@@ -57,7 +57,8 @@ def most_samples(size: Size, pairs: int, lines: int, settings: Settings) -> int:
     if settings.sample_all:
         sweeps += [((1 + len(OFFSETS)) * layers + 2, pairs), (len(POSITIONS), pairs), (2 * layers, half)]
         sweeps += [(len(searched or range(layers)) * size.heads, half), (2 * MOST_HEADS, half)] * (given is None)
-    beside = 1 + (size.dtype.itemsize < 4)  # each sweep's unedited row, and in half precision its noise floor
+    # Each sweep has an unedited row too. Its noise floor, in half precision, takes at most two more.
+    beside = 3 if size.dtype.itemsize < 4 else 1
     cells = 3 * pairs + sum((count + beside) * some for count, some in sweeps if count)
     shown = (PATCHES + STEERS + HEAD_TESTS + HEAD_CONTROLS + compared + 7) * sections.SHOWN_PAIRS
     return cells * settings.samples + shown * sections.SHOWN_SAMPLES + lines
