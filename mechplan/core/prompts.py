@@ -9,8 +9,9 @@ from numbers import Integral
 from typing import Any
 
 from mechplan.core.chat import render_chat
+from mechplan.core.encoder import Encoder, Offsets, Tokens
 from mechplan.core.errors import InputError, brief
-from mechplan.core.tokens import Encoder, Example, Offsets, Tokens, common_prefix, covering
+from mechplan.core.tokens import Example, common_prefix, covering
 
 
 @dataclass(frozen=True)

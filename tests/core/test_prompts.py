@@ -4,7 +4,7 @@ from tokenizers import pre_tokenizers
 
 import mechplan as mp
 from mechplan.core.chat import render_chat
-from mechplan.core.tokens import Encoder
+from mechplan.core.encoder import Encoder
 
 WORDS = tiny.tokenizer()
 BOS = WORDS.bos_token_id

@@ -12,10 +12,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
+from mechplan.core.encoder import Encoder
 from mechplan.core.errors import InputError, brief
 from mechplan.core.sites import FINAL
 from mechplan.core.store.fingerprint import weights_digest
-from mechplan.core.tokens import Encoder
 
 WIDENED_BYTES = 2**27
 

@@ -5,7 +5,7 @@ import couplets as helpers
 import pytest
 
 import mechplan as mp
-from mechplan.core.tokens import Encoder
+from mechplan.core.encoder import Encoder
 from mechplan.studies.rhyme import prompts, rhyme_pairs, rhymes, steering, verse
 from mechplan.studies.rhyme.couplets import choose_pairs, count_pairs, probe_lines, read_couplets
 
