@@ -5,7 +5,7 @@ from typing import Any
 
 # Imported on first use, so that `mechplan --help` needs neither torch nor transformers.
 _HOMES = {
-    "core.edits": ("Edit", "patch", "steer"),
+    "core.edits": ("Edit", "noise", "patch", "steer"),
     "core.errors": ("InputError", "MechplanWarning"),
     "core.metrics": ("Metric", "Sampling", "answers", "column", "kl", "log_prob", "logit_diff", "token_mass"),
     "core.pairs": ("Pairs",),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import torch
@@ -12,6 +14,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.errors import InputError, brief
+from mechplan.core.gaussian import Gaussian
 from mechplan.core.sites import LOGITS, Site
 
 Slice = Float[Tensor, "pos ..."]
@@ -69,6 +72,11 @@ class Edit:
         return self.fn if self.copies else None
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether the function is one of ours, and so known to be pure."""
+        return str(getattr(getattr(self.fn, "func", self.fn), "__module__", "")).startswith("mechplan.")
+
+    @property
     def copies(self) -> bool:
         """Whether the edit changes nothing where its source equals the slice."""
         return getattr(self.fn, "func", self.fn) in (_replace, _replace_within)
@@ -81,7 +89,7 @@ def patch(
     subspace: Float[Tensor, "*rank width"] | None = None,
     align: Literal["last"] | None = None,
 ) -> Edit:
-    """Put a source's values at a site: a run's, a constant (0 ablates), or `run.mean(site)`.
+    """Put a source's values at a site: a run's, a constant (0 ablates), or `run.mean(site, by="position")`.
 
     With `subspace` (directions as rows), only the part of the slice within their span is replaced.
     """
@@ -92,6 +100,22 @@ def patch(
 def steer(site: Site, vector: Any, strength: float = 1.0) -> Edit:
     """Add `strength * vector` at a site. A list gives each example its own vector."""
     return Edit(site, partial(_add, strength=float(strength)), vector, pointwise=True)
+
+
+def noise(site: Site, scale: float, seed: int = 0) -> Edit:
+    """Add Gaussian noise at a site. `scale` is its standard deviation in each dimension.
+
+    The noise depends only on `seed`, the hook point, the example's id and the position. So it is the same in every
+    cell of a sweep, in any batch or subset, and on any device. On an open span it goes on through generated tokens.
+
+        noised = base.edit(noise(resid(0, "subject"), 0.3))
+    """
+    size = scale.item() if getattr(scale, "ndim", None) == 0 else scale  # type: ignore[attr-defined]
+    if not isinstance(size, Real) or not 0 <= float(size) < math.inf:
+        raise InputError(f"The scale of noise is a standard deviation, one number of 0 or more: found {brief(scale)}.")
+    if not isinstance(seed, Integral) or seed < 0:
+        raise InputError(f"A seed is a whole number, 0 or more: found {brief(seed)}.")
+    return steer(site, Gaussian(int(seed)), float(size))
 
 
 def _replace(current: Slice, new: Slice) -> Slice:

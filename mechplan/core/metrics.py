@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -115,6 +115,7 @@ class Metric:
 
     def subset(self, which: Iterable[int]) -> Metric:
         """The metric for `run.subset(which)`: any other run that it reads is cut to match."""
+        which = list(which) if isinstance(which, Iterator) else which  # several runs may be cut by it
 
         def cut(read: Readable) -> Readable:
             if isinstance(read, Source) and len(read.run) > 1:

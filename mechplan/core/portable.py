@@ -23,10 +23,10 @@ class Portable(Tensor):
         with torch._C.DisableTorchFunctionSubclass():
             if not others:
                 found = func(*args, **kwargs)
-                return found if func in get_default_nowrap_functions() else _kept_portable(found)
+                return found if func in get_default_nowrap_functions() else _kept_portable(found, cls)
             device = next((x.device for x in others if x.device.type != "cpu"), None)
             if device is not None and not _must_stay(func, args):
-                args, kwargs = tree_map_only(cls, lambda x: x.to(device), (args, kwargs))
+                args, kwargs = tree_map_only(Portable, lambda x: x.to(device), (args, kwargs))
             return func(*args, **kwargs)
 
     def plain(self) -> Tensor:
@@ -42,15 +42,19 @@ class Portable(Tensor):
         return repr(self.plain())
 
 
+class ByPosition(Portable):
+    """It has a row for each position. As an edit's source, it gives a shorter slice its first rows."""
+
+
 def _has_a_place(x: Any) -> bool:
     """A single number on the CPU has none: it mixes with any device as it is."""
     return isinstance(x, Tensor) and not isinstance(x, Portable) and (x.ndim > 0 or x.device.type != "cpu")
 
 
-def _kept_portable(found: Any) -> Any:
+def _kept_portable(found: Any, kind: type[Portable]) -> Any:
     """So that `2 * vector` travels too."""
     if type(found) is Tensor and found.ndim and found.device.type == "cpu" and found.layout == torch.strided:
-        return found.as_subclass(Portable)
+        return found.as_subclass(kind)
     return found
 
 

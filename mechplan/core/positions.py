@@ -37,7 +37,10 @@ class Span:
         return self + -offset
 
     def onward(self) -> Span:
-        """From this span's first token on, through any text that is scored or generated."""
+        """From this span's first token on, through any text that is scored or generated.
+
+        For an edit, that token may lie past the prompt: `(span("target") + 1).onward()` is the new tokens alone.
+        """
         return replace(self, open=True)
 
     def if_present(self) -> Span:
@@ -49,6 +52,21 @@ class Span:
 
     def resolve(self, length: int, spans: Mapping[str, Sequence[int]], where: str) -> tuple[int, ...]:
         """The token indices, in order, in a prompt of this length."""
+        found = self._unbounded(length, spans, where)
+        if self.open and min(found) >= length:
+            raise AbsentPosition(
+                f"{where}: position {self} starts after the prompt's {length} tokens, where a run has no values to "
+                "read or to patch from. There you can steer, add noise, or patch in a constant."
+            )
+        if not self.open and max(found) >= length:
+            raise self._absent(length, where)
+        return tuple(range(min(found), length)) if self.open else tuple(sorted(set(found)))
+
+    def start(self, length: int, spans: Mapping[str, Sequence[int]], where: str) -> int:
+        """The first token's index, which may lie past the prompt."""
+        return min(self._unbounded(length, spans, where))
+
+    def _unbounded(self, length: int, spans: Mapping[str, Sequence[int]], where: str) -> Sequence[int]:
         if self.name is not None and self.name not in spans:
             raise InputError(f'{where}: there is no span "{self.name}". Its spans are {sorted(spans)}.')
         found: Sequence[int] = range(length) if self.name is None else spans[self.name]
@@ -57,12 +75,15 @@ class Span:
                 found = [p for part in argument for p in part.resolve(length, spans, where)]
             else:
                 found = _apply(found, step, argument)
-        if not found or min(found) < 0 or max(found) >= length:
-            raise AbsentPosition(
-                f"{where}: position {self} is not among the prompt's {length} tokens. "
-                "Name a span that every prompt has, or count from the end with a negative number."
-            )
-        return tuple(range(min(found), length)) if self.open else tuple(sorted(set(found)))
+        if not found or min(found) < 0:
+            raise self._absent(length, where)
+        return found
+
+    def _absent(self, length: int, where: str) -> AbsentPosition:
+        return AbsentPosition(
+            f"{where}: position {self} is not among the prompt's {length} tokens. "
+            "Name a span that every prompt has, or count from the end with a negative number."
+        )
 
     def __str__(self) -> str:
         text = self.name or ""

@@ -11,6 +11,7 @@ from typing import Any
 from mechplan.core.chat import render_chat
 from mechplan.core.encoder import Encoder, Offsets, Tokens
 from mechplan.core.errors import InputError, brief
+from mechplan.core.selection import Which, indices
 from mechplan.core.tokens import Example, common_prefix, covering
 
 
@@ -66,8 +67,8 @@ class Prompts:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, which: int | slice | Iterable[int]) -> Prompts:
-        """Some of the prompts. They keep their ids."""
+    def __getitem__(self, which: Which) -> Prompts:
+        """Some of the prompts, by number, slice, list of numbers or mask. They keep their ids."""
         return Prompts([self.rows[i] for i in indices(which, len(self))], prepend_bos=self.prepend_bos)
 
     def __repr__(self) -> str:
@@ -77,12 +78,6 @@ class Prompts:
         if self.prepend_bos is not None:
             encoder = Encoder(encoder.tokenizer, self.prepend_bos)
         return tuple(_example(row, encoder) for row in self.rows)
-
-
-def indices(which: int | slice | Iterable[int], count: int) -> list[int]:
-    if isinstance(which, slice):
-        return list(range(count)[which])
-    return [range(count)[i] for i in (which if isinstance(which, Iterable) else [which])]
 
 
 def as_list(given: Any) -> list[Any]:

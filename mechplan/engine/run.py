@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,13 +16,14 @@ from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
 from mechplan.core.metrics import Metric, Readable, Sample, Sampling
 from mechplan.core.positions import Position, as_span
-from mechplan.core.prompts import Prompts, indices, one_each
+from mechplan.core.prompts import Prompts, one_each
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
+from mechplan.core.selection import Which, indices
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, common_prefix
-from mechplan.engine import export, subset, sweep
+from mechplan.engine import export, means, subset, sweep
 from mechplan.engine.execute import in_order, read_blocks
 from mechplan.engine.models.adapter import Hook
 from mechplan.engine.planning.binding import Placed, bind
@@ -73,8 +74,8 @@ class Run:
         run._start(prompts)
         return run
 
-    def subset(self, which: int | slice | Iterable[int]) -> Run:
-        """This run on some of its examples, with its edits and their sources cut to match."""
+    def subset(self, which: Which) -> Run:
+        """This run on some of its examples, by number, slice, list or mask. Its edits are cut to match."""
         return subset.of(self, indices(which, len(self)), {})
 
     def edit(self, *edits: Edit | Hook | Iterable[Edit | Hook]) -> Run:
@@ -116,20 +117,23 @@ class Run:
             )
         return torch.stack(slices)
 
-    def mean(self, site: Site) -> Float[Tensor, "..."]:
-        """The mean at a site over all examples and its positions. Patch it in for mean ablation."""
-        blocks = read_blocks([self], [site])
-        summed = (block._replace(values=_sums(*block.values)) for block in blocks)
-        total = torch.zeros(())
-        count = 0
-        # In the examples' order, so that the last bit, which a saved run's identity holds, doesn't follow the blocks.
-        for own, positions in in_order(summed, len(self)):
-            total = total + own
-            count += positions
-        return (total / count).to(self.session.adapter.device)
+    def mean(self, site: Site, by: Literal["position"] | None = None) -> Float[Tensor, "..."]:
+        """The mean at a site: over the examples with `by="position"`, and else over its positions as well.
+
+        For mean ablation, write `patch(site, run.mean(site, by="position"))`. Row k of that mean is over the examples
+        that have a k-th position at the site, and a shorter prompt takes the first rows. The mean over all positions
+        warns where the first token, which is huge in most models, swamps it.
+        """
+        if by not in (None, "position"):
+            raise InputError(f'by is "position" or None: found {brief(by)}.')
+        return means.overall(self, site) if by is None else means.by_position(self, site)
 
     def shuffled(self, seed: int = 0) -> Run:
-        """This run's prompts in another order, none in its own place. Patch from it for resample ablation."""
+        """This run's prompts in another order, none in its own place. Patch from it for resample ablation.
+
+        Where prompts differ in length, patch a span, or line them up at their ends and leave out the first token:
+        `patch(site.at(slice(1, None)), run.shuffled(), align="last")`.
+        """
         if len(self) < 2 or self.placed or self.hooks:
             raise InputError(f"Shuffling takes an unedited run of two or more examples: found {self}.")
         cycle = np.random.default_rng(seed).permutation(len(self))
@@ -170,10 +174,6 @@ class Run:
     def fwd_hooks(self) -> list[Hook]:
         """The edits as plain hooks, for `model.run_with_hooks(run.tokens, fwd_hooks=...)`."""
         return export.fwd_hooks(self)
-
-
-def _sums(slices: Float[Tensor, "example pos ..."]) -> tuple[Float[Tensor, "example ..."], list[int]]:
-    return slices.sum(1).cpu(), [slices.shape[1]] * len(slices)
 
 
 def _flatten(edits: Iterable[Any]) -> Iterator[Any]:

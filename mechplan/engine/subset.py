@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from mechplan.core.edits import Edit
-from mechplan.core.errors import InputError
 from mechplan.core.sites import Source
-from mechplan.engine.planning.binding import Placed, is_per_example
+from mechplan.engine.planning.binding import Placed
+from mechplan.engine.planning.constants import is_per_example
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
 
 def of(run: Run, which: Sequence[int], done: dict[Run, Run]) -> Run:
     """`done` holds the sources already cut, so that a shared one stays shared."""
-    if not which:
-        raise InputError("A subset needs at least one example: found none.")
     if run not in done:
         done[run] = part = copy.copy(run)
         part.examples = tuple(run.examples[i] for i in which)

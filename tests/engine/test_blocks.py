@@ -46,6 +46,7 @@ def test_a_batched_edit_gives_what_the_same_edit_gives_for_each_example(executor
         return base.edit(edit)[mp.logits()]
 
     expected = logits(False)
+    del shapes[:2]  # a new function is tried twice, to see that it is pure
     assert sorted(shapes) == [((n, 32), (n, 32), (32,), (32,)) for n in (7, 9, 11) for _ in range(3)]
     assert_close(logits(True), expected, atol=1e-5, rtol=0)
     size = 3 if executor == "fast" else 1

@@ -43,6 +43,8 @@ def editing(model, executor="fast"):
     edits = [
         mp.patch(site, 0),
         mp.patch(site, base.mean(site)),
+        mp.patch(mp.mlp_out(1), base.subset([0, 1, 1]).mean(mp.mlp_out(1), by="position")),
+        mp.noise(mp.head(1, [2, 0]), 0.5),
         mp.patch(site, base.shuffled()),
         mp.patch(site, donor.at(mp.resid(0, 3))),
         mp.patch(mp.resid(0, -1), donor.at(site)),

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from mechplan.core.errors import InputError, MechplanWarning
-from mechplan.core.portable import Portable
+from mechplan.core.portable import ByPosition, Portable
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Piece
@@ -93,7 +93,7 @@ def packed_task(task: Callable[[], Piece], model: Any) -> bytes:
             if isinstance(value, Folder):  # the driver's disk; it saves the whole piece when that comes back
                 return "folder", None
             if isinstance(value, Portable):  # pickled, it would be a plain tensor
-                return "portable", value.plain()
+                return "by position" if isinstance(value, ByPosition) else "portable", value.plain()
             if isinstance(value, Tensor) and value.device.type != "cpu":
                 return "tensor", value.detach().cpu()
             if value is model or (value is model.tokenizer and value is not None):
@@ -184,6 +184,7 @@ class Worker:
             "runtime": lambda: replace(Runtime(*detail), workers=0, ray=None, progress=False),
             "folder": Folder,
             "portable": lambda: detail.as_subclass(Portable),
+            "by position": lambda: detail.as_subclass(ByPosition),
             "tensor": lambda: detail.to(self.device),
         }
         return makers[kind]()

@@ -13,7 +13,7 @@ from torch import Tensor
 from mechplan.core.tokens import Tokens
 from mechplan.engine.models.survey import Point
 from mechplan.engine.planning.checks import edited
-from mechplan.engine.planning.jobs import Change, Constant, Job, Read
+from mechplan.engine.planning.jobs import Change, Constant, Drawn, Input, Job, Read
 
 
 @dataclass(eq=False)
@@ -109,7 +109,7 @@ def _apply_at(view: Tensor, line: Line, change: Change, positions: list[int], ke
     found = view[index]
     current = _with_keys(found, keys, change.point) if change.point.keyed else found
     # Copies, since a user's function may write to its arguments.
-    inputs = [_input(given, line, len(positions)).to(current, copy=True) for given in change.inputs]
+    inputs = [_input(given, line, positions).to(current, copy=True) for given in change.inputs]
     where = line.job.prompts.examples[line.example].where
     if edit.batched:
         inputs = [_as_block(given, value, current) for given, value in zip(change.inputs, inputs, strict=True)]
@@ -123,14 +123,16 @@ def _apply_at(view: Tensor, line: Line, change: Change, positions: list[int], ke
     view[index] = new
 
 
-def _input(given: Read | Constant, line: Line, count: int) -> Tensor:
+def _input(given: Input, line: Line, positions: list[int]) -> Tensor:
     if isinstance(given, Read):
         return line.feeds[given].value
+    if isinstance(given, Drawn):
+        return torch.from_numpy(given.of(line.example, positions))
     value = given.of(line.example)
-    return value[:count] if given.by_position[line.example] else value
+    return value[: len(positions)] if given.by_position[line.example] else value
 
 
-def _as_block(given: Read | Constant, value: Tensor, current: Tensor) -> Tensor:
-    if isinstance(given, Read):
+def _as_block(given: Input, value: Tensor, current: Tensor) -> Tensor:
+    if not isinstance(given, Constant):
         return value[None]
     return value[(None,) * max(1, current.ndim + 1 - value.ndim)] if given.each else value

@@ -15,7 +15,7 @@ from torch import Tensor
 from mechplan.engine.executors.indices import Indices, upload
 from mechplan.engine.models.survey import Point
 from mechplan.engine.planning.checks import edited
-from mechplan.engine.planning.jobs import Change, Constant
+from mechplan.engine.planning.jobs import Change, Constant, Drawn
 from mechplan.engine.planning.plan import Plan
 from mechplan.engine.planning.ragged import Numbers, alike
 from mechplan.engine.planning.slots import ROW, Finder, Rows, Shelf, Spots
@@ -169,6 +169,9 @@ class Visits:
         for given in hits.change.inputs:
             if isinstance(given, Constant):
                 inputs.append(self._constants(given, examples, hits.offsets[entries], current, whole))
+            elif isinstance(given, Drawn):
+                drawn = np.stack(list(map(given.of, examples, (hits.slots[entries] % ROW).tolist())))
+                inputs.append(upload(drawn, current.device).to(current))
             else:
                 shelf, picks = next(feeds)
                 values = self.shelves.at(shelf, picks[entries]).to(current)

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
+from mechplan.core.gaussian import Gaussian
 from mechplan.core.metrics import Answers, Column, Readable, Sampling
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.tokens import Example
 from mechplan.engine.models.survey import Point
-from mechplan.engine.planning.checks import check_constant, check_feed, check_source
+from mechplan.engine.planning import constants
+from mechplan.engine.planning.checks import check_feed, check_source
 from mechplan.engine.planning.jobs import (
     NEVER,
     ByExample,
@@ -24,6 +24,7 @@ from mechplan.engine.planning.jobs import (
     Constant,
     Corner,
     Generation,
+    Input,
     Job,
     Lines,
     Mask,
@@ -33,10 +34,12 @@ from mechplan.engine.planning.jobs import (
     read_of,
 )
 from mechplan.engine.planning.lines import Resolver
-from mechplan.engine.planning.ragged import Ragged
+from mechplan.engine.planning.ragged import Ragged, ranges
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
+
+_Source = Read | constants.Given | Gaussian
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,6 @@ class Placed:
 
     edit: Edit
     examples: tuple[Example, ...]
-
-
-class _Given(NamedTuple):
-    values: list[Tensor]
-    each: bool
 
 
 class _Bound(NamedTuple):
@@ -80,7 +78,7 @@ class _Binder:
         self.resolver = Resolver(first.session)
         self.jobs: dict[Run, Job] = {}
         self._edits: dict[tuple[Edit, int, int], _Bound] = {}
-        self._tensors: dict[tuple[int, bool], list[Tensor]] = {}
+        self._constants: dict[tuple[int, int, int], constants.Given] = {}
         self._checked: set[tuple[Lines, Column | Sampling]] = set()
 
     def wanted(self, run: Run, what: Readable) -> Wanted:
@@ -144,23 +142,33 @@ class _Binder:
         edit = placed.edit
         point = self.session.point(edit.site)
         prompts = self.resolver.prompts(placed.examples)
-        positions = self.resolver.positions(prompts, edit.site.pos)
         given = [self._input(run, edit, source) for source in edit.sources]
         feeds = [one for one in given if isinstance(one, Read)]
+        if edit.site.pos.open and not feeds:
+            return self._open(run, edit, point, prompts, given)
+        positions = self.resolver.positions(prompts, edit.site.pos)
         absent = np.any([positions.counts == 0, *(feed.absent for feed in feeds)], axis=0)
         for feed in feeds:
-            check_feed(edit, point, prompts, positions.counts, feed, absent)
+            check_feed(edit, point, prompts, positions, feed, absent)
         counts = np.min([positions.counts, *(feed.positions.counts for feed in feeds)], axis=0) * ~absent
         inputs = [_fitted(one, edit, point, prompts, counts) for one in given]
         current = self.resolver.prompts(run.examples)
+        return _with_positions([self._change(edit, point, prompts, current, _last(positions, counts), inputs)], absent)
+
+    def _open(self, run: Run, edit: Edit, point: Point, prompts: Lines, given: list[_Source]) -> _Bound:
+        """An edit that goes on past the prompt, and may begin there."""
+        starts = self.resolver.starts(prompts, edit.site.pos)
+        absent = starts == NEVER
+        counts = np.maximum(prompts.lengths - starts, 0)
+        # Past the prompt, a slice is one token.
+        inputs = [_fitted(one, edit, point, prompts, np.maximum(counts, ~absent)) for one in given]
+        current = self.resolver.prompts(run.examples)
+        within = self._change(edit, point, prompts, current, Ragged(ranges(starts, counts), counts), inputs)
         remaining = self.resolver.shared(prompts, current)  # a branch cuts the rest off
-        changes = [self._change(edit, point, prompts, current, _last(positions, counts), inputs)]
-        if edit.site.pos.open and not feeds:
-            changes.append(_stepwise(changes[0], np.maximum(remaining, positions.first(NEVER)), absent))
-        return _Bound([change for change in changes if len(change.positions.values)], absent)
+        return _with_positions([within, _stepwise(within, np.maximum(remaining, starts), absent)], absent)
 
     def _change(
-        self, edit: Edit, point: Point, prompts: Lines, current: Lines, positions: Ragged, inputs: list[Read | Constant]
+        self, edit: Edit, point: Point, prompts: Lines, current: Lines, positions: Ragged, inputs: list[Input]
     ) -> Change:
         if current is not prompts:
             keep = positions.values < self.resolver.shared(prompts, current)[positions.rows]
@@ -183,42 +191,30 @@ class _Binder:
         corner = feed.job.corner
         return np.where(corner.order <= feed.point.order, np.minimum(shared, corner.position), shared)
 
-    def _input(self, run: Run, edit: Edit, given: Any) -> Read | _Given:
+    def _input(self, run: Run, edit: Edit, given: Any) -> _Source:
         if isinstance(given, type(run)):
             given = Source(given, edit.site)
         if isinstance(given, Source):
             return self._source(run, given)
-        each = is_per_example(given, run, edit.site)
-        if each and len(given) not in (1, len(run)):
-            raise InputError(
-                f'The edit at "{edit.site.hook}" has {len(given)} values for {len(run)} examples. Give one each.'
-            )
-        if (id(given), each) not in self._tensors:
-            self._tensors[id(given), each] = [_tensor(value) for value in (given if each else [given])]
-        return _Given(self._tensors[id(given), each], each)
+        if isinstance(given, Gaussian):
+            return given
+        key = id(given), len(run), len(self.session.point(edit.site).shape)
+        if key not in self._constants:
+            self._constants[key] = constants.as_given(given, run, edit.site)
+        return self._constants[key]
 
 
-def is_per_example(given: Any, run: Run, site: Site) -> bool:
-    """Whether a constant is a list of tensors, or is stacked as `run[site]` is."""
-    listed = isinstance(given, list | tuple) and all(isinstance(x, Tensor | np.ndarray) for x in given)
-    return listed or getattr(given, "ndim", 0) == len(run.session.point(site).shape) + 2
+def _with_positions(changes: list[Change], absent: Mask) -> _Bound:
+    return _Bound([change for change in changes if len(change.positions.values)], absent)
 
 
-def _tensor(given: Any) -> Tensor:
-    try:
-        return torch.as_tensor(given).detach()
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError(f"An edit's source is a run, a number or a tensor: found {brief(given)}.") from None
-
-
-def _fitted(given: Read | _Given, edit: Edit, point: Point, prompts: Lines, counts: ByExample) -> Read | Constant:
+def _fitted(given: _Source, edit: Edit, point: Point, prompts: Lines, counts: ByExample) -> Input:
     """An input for each example's last `counts` positions."""
     if isinstance(given, Read):
         return given if (given.positions.counts == counts).all() else given.where(_is_last(given.positions, counts))
-    if edit.pointwise:
-        check_constant(edit, point, prompts, counts, given.values)
-    rows = np.array([value.shape[0] if value.ndim > len(point.shape) else 0 for value in given.values])
-    return Constant(*given, (rows == counts) & (counts > 1))
+    if isinstance(given, Gaussian):
+        return constants.drawn(given, edit, point, prompts)
+    return constants.fitted(given, edit, point, prompts, counts)
 
 
 def _is_last(positions: Ragged, counts: ByExample) -> Any:

@@ -9,11 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from mechplan.core.edits import Edit
-from mechplan.core.errors import InputError, brief
+from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.tokens import Example
 from mechplan.engine.models.survey import Point
 from mechplan.engine.planning.jobs import ByExample, Lines, Mask, Read
-from mechplan.engine.planning.ragged import alike
+from mechplan.engine.planning.purity import check_pure
+from mechplan.engine.planning.ragged import Ragged, alike
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -42,15 +43,39 @@ def check_constant(edit: Edit, point: Point, prompts: Lines, counts: ByExample, 
             )
 
 
-def check_feed(edit: Edit, point: Point, prompts: Lines, counts: ByExample, feed: Read, absent: Mask) -> None:
+def check_rows(edit: Edit, point: Point, prompts: Lines, counts: ByExample, rows: Tensor) -> None:
+    """A value by position must have a row for each position of the longest slice."""
+    longest = int(counts.argmax())
+    if counts[longest] > len(rows):
+        raise InputError(
+            f'{prompts.examples[longest].where}: the slice at "{edit.site.hook}" has {counts[longest]} positions, and '
+            f"the mean by position only {len(rows)}. Take the mean at the same site, over prompts at least as long."
+        )
+    if edit.pointwise:
+        check_constant(edit, point, prompts, np.minimum(counts, 1), [rows[:1]])
+
+
+def check_feed(edit: Edit, point: Point, prompts: Lines, positions: Ragged, feed: Read, absent: Mask) -> None:
     if edit.copies and not absent.all():
         suspects = ~absent & (prompts.lengths != feed.keys) if point.keyed else ~absent
         _check_same_shape(edit, point, prompts, feed, int((suspects if suspects.any() else ~absent).argmax()))
+    counts = positions.counts
     uneven = np.flatnonzero(~absent & (counts != feed.positions.counts))
     if len(uneven) and edit.align != "last":
         index = int(uneven[0])
-        other = feed.lines.examples[index % len(feed.lines.examples)]
-        raise _uneven(edit, prompts.examples[index], other, counts[index], feed.positions.counts[index])
+        raise _uneven(edit, prompts.examples[index], _partner(feed, index), counts[index], feed.positions.counts[index])
+    # A shorter source's first token, lined up with a later one.
+    for index in uneven[(feed.positions.first(-1) == 0)[uneven] & (counts > feed.positions.counts)[uneven]].tolist():
+        if _partner(feed, index).id != prompts.examples[index].id:
+            warn(
+                'With align="last", a shorter prompt\'s first token, which is huge in most models, is patched into '
+                "a later position. Leave it out with site.at(slice(1, None))."
+            )
+            break
+
+
+def _partner(feed: Read, index: int) -> Example:
+    return feed.lines.examples[index % len(feed.lines.examples)]
 
 
 def _check_same_shape(edit: Edit, point: Point, prompts: Lines, feed: Read, index: int) -> None:
@@ -64,14 +89,22 @@ def _check_same_shape(edit: Edit, point: Point, prompts: Lines, feed: Read, inde
 
 
 def _uneven(edit: Edit, example: Example, other: Example, ours: int, theirs: int) -> InputError:
-    name = edit.site.pos.name or ("source" if "source" in example.spans else None)
-    if name is not None and name in example.spans and name in other.spans:
-        found = f"the {name} has {_quoted(example, name, 'base')} and {_quoted(other, name, 'donor')}"
-    else:
-        found = f"the site has {ours} tokens in the base and {theirs} in the donor"
+    """The cause is a span's words, or the prompts' lengths, or else that the source is read at another site."""
+    is_pair = other.id == example.id
+    name = edit.site.pos.name or ("source" if is_pair else "")
+    if name in example.spans and name in other.spans and len(example.spans[name]) != len(other.spans[name]):
+        return InputError(
+            f"{example.where}: the {name} has {_quoted(example, name, 'base')} and {_quoted(other, name, 'donor')}, "
+            f'so positions don\'t line up. Use words of equal length, or patch the span "{name}" with align="last".'
+        )
+    found = f"the site has {ours} tokens in the base and {theirs} in the donor, so positions don't line up"
+    if len(example.tokens) == len(other.tokens):
+        return InputError(f'{example.where}: {found}. Name as many positions in both, or pass align="last".')
+    donor = "its donor" if is_pair else f"its donor, another prompt ({other.where}),"
     return InputError(
-        f"{example.where}: {found}, so positions don't line up. "
-        f'Use words of equal length, or patch the span "{name or "source"}" with align="last".'
+        f"{example.where} has {len(example.tokens)} tokens and {donor} has {len(other.tokens)}: {found}. Patch a span "
+        'of one length, such as "target", or line the prompts up at their ends without their first tokens: '
+        'patch(site.at(slice(1, None)), donor, align="last").'
     )
 
 
@@ -84,6 +117,7 @@ def _quoted(example: Example, name: str, role: str) -> str:
 def edited(edit: Edit, where: str, current: Tensor, inputs: Sequence[Any]) -> Tensor:
     """What an edit's function makes of a slice, or of a block of them."""
     shape = tuple(current.shape)
+    check_pure(edit, where, [current, *inputs])
     new = edit.fn(current, *inputs)
     if not isinstance(new, Tensor) or new.shape != shape:
         shown = tuple(new.shape) if isinstance(new, Tensor) else brief(new)

@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from mechplan.core.edits import Edit
+from mechplan.core.gaussian import Gaussian
 from mechplan.core.metrics import Column, Sampling
+from mechplan.core.sites import Site
 from mechplan.core.tokens import Example, Tokens
 from mechplan.engine.models.adapter import Hook
 from mechplan.engine.models.survey import Point
@@ -72,6 +74,22 @@ class Constant(NamedTuple):
         return self.values[example if len(self.values) > 1 else 0]
 
 
+class Drawn(NamedTuple):
+    """An edit's noise, which is drawn only for the tokens that are computed."""
+
+    source: Gaussian
+    site: Site
+    shape: tuple[int, ...]  # of a position with all its heads, so that a head's noise is the same among any others
+    examples: tuple[Example, ...]
+
+    def of(self, example: int, positions: Sequence[int]) -> Float[np.ndarray, "pos ..."]:
+        whole = self.source.at(self.site.hook, self.examples[example].id, positions, self.shape)
+        return whole if self.site.heads is None else whole[:, list(self.site.heads)]
+
+
+Input = Read | Constant | Drawn
+
+
 @dataclass(frozen=True, eq=False)
 class Change:
     """An edit bound to a block of examples. A `Read` among its inputs has an entry for each of its positions.
@@ -82,7 +100,7 @@ class Change:
     edit: Edit
     point: Point
     positions: Ragged
-    inputs: tuple[Read | Constant, ...]
+    inputs: tuple[Input, ...]
     keys: ByExample
     first: ByExample | None  # where it would first alter an unedited run; None if in no example
     stepwise: bool = False

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from mechplan.core.metrics import Answers
 from mechplan.core.positions import AbsentPosition, Span
 from mechplan.core.tokens import Example, Tokens, common_prefix
-from mechplan.engine.planning.jobs import ByExample, Lines, Terms
+from mechplan.engine.planning.jobs import NEVER, ByExample, Lines, Terms
 from mechplan.engine.planning.ragged import Ragged
 from mechplan.engine.session import Session
 
@@ -41,6 +41,7 @@ class Resolver:
         self.twins: dict[Tokens, int] = {}
         self._prompts: dict[int, Lines] = {}
         self._positions: dict[tuple[Lines, Span], Ragged] = {}
+        self._starts: dict[tuple[Lines, Span], ByExample] = {}
         self._shared: dict[tuple[Lines, Lines], ByExample] = {}
         self._scorings: dict[tuple[Lines, Answers], Scoring] = {}
 
@@ -60,6 +61,12 @@ class Resolver:
         if (prompts, span) not in self._positions:
             self._positions[prompts, span] = Ragged.of([_positions(example, span) for example in prompts.examples])
         return self._positions[prompts, span]
+
+    def starts(self, prompts: Lines, span: Span) -> ByExample:
+        """Where an open span begins, in the prompt or past it. NEVER, where it is marked `if_present` and absent."""
+        if (prompts, span) not in self._starts:
+            self._starts[prompts, span] = np.array([_start(example, span) for example in prompts.examples])
+        return self._starts[prompts, span]
 
     def shared(self, ours: Lines, theirs: Lines) -> ByExample:
         """How many tokens each of our prompts shares with theirs. One of theirs may serve all."""
@@ -95,6 +102,15 @@ class Resolver:
             lead = next(lead for lead in leads if lead[: len(option) - 1] == option[:-1])
             for step in range(len(lead) if cancels else 0, len(option)):
                 yield _Term(lead, len(example.tokens) - 1 + step, option[step], number, not cancels)
+
+
+def _start(example: Example, span: Span) -> int:
+    try:
+        return span.start(len(example.tokens), example.spans, example.where)
+    except AbsentPosition:
+        if span.optional:
+            return NEVER
+        raise
 
 
 def _positions(example: Example, span: Span) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from mechplan.engine.planning.jobs import Change, Constant
+from mechplan.engine.planning.jobs import Change, Constant, Drawn
 from mechplan.engine.planning.narrowing import Hits
 from mechplan.engine.planning.ragged import Numbers, distinct
 from mechplan.engine.planning.slots import Shelf
@@ -63,6 +63,8 @@ def _kind(change: Change) -> Hashable | None:
         return None
     (given,) = change.inputs
     target = edit.kind, point, edit.site.heads is None
+    if isinstance(given, Drawn):
+        return None
     if isinstance(given, Constant):
         return None if point.keyed else (target, given.values[0].device)
     same_shape = given.point.slice_shape(given.heads, 0) == point.slice_shape(edit.site.heads, 0)
