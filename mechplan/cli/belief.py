@@ -34,6 +34,9 @@ def belief(
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
     workers: options.Workers = 0,
     ray: options.Ray = None,
@@ -46,8 +49,9 @@ def belief(
     chosen: dict[str, Any] = {"trajectories": trajectories, "max_steps": max_steps, "max_tokens": max_tokens}
     chosen |= {"temperature": temperature, "layer": layer, "l2": l2, "questioned": questioned, "max_cuts": max_cuts}
     chosen |= {"calibrate": calibrate, "preset": preset, "seed": seed}
-    out = options.folder(out, "belief", grid.rows, model, chosen, dtype)
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "belief", grid.rows, model, chosen, *loading.naming)
     from mechplan.studies.belief import study_belief
 
-    report = study_belief(options.load(model, device, dtype), grid, **chosen, out=out, runtime=runtime)
+    report = study_belief(options.load(loading), grid, **chosen, out=out, runtime=runtime)
     options.show(report, out)

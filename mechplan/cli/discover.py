@@ -20,6 +20,9 @@ def discover(
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
     workers: options.Workers = 0,
     ray: options.Ray = None,
@@ -29,8 +32,9 @@ def discover(
         raise InputError(f"--threshold: found {threshold}. Give a faithfulness above 0 and at most 1, such as 0.95.")
     runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
     given = None if pairs is None else mp.Pairs.read(pairs, prepend_bos=prepend_bos)
-    out = options.folder(out, "discover", given, model, threshold, steps, prepend_bos, seed, dtype)
-    loaded = options.load(model, device, dtype)
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "discover", given, model, threshold, steps, prepend_bos, seed, *loading.naming)
+    loaded = options.load(loading)
     used = given or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=loaded, prepend_bos=prepend_bos)
     report = mp.discover_circuit(
         loaded, used, threshold=threshold, steps=steps, force=force, out=out, seed=seed, runtime=runtime

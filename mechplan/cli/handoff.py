@@ -22,6 +22,9 @@ def handoff(
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
     workers: options.Workers = 0,
     ray: options.Ray = None,
@@ -30,8 +33,9 @@ def handoff(
     chosen = {"heads": options.parse_heads(heads), "head_layers": options.parse_layers(head_layers, "--head-layers")}
     runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
     given = None if pairs is None else mp.Pairs.read(pairs, prepend_bos=prepend_bos)
-    out = options.folder(out, "handoff", given, model, chosen, align, prepend_bos, seed, dtype)
-    loaded = options.load(model, device, dtype)
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "handoff", given, model, chosen, align, prepend_bos, seed, *loading.naming)
+    loaded = options.load(loading)
     used = given or mp.ioi_pairs(seed=seed, model=loaded, prepend_bos=prepend_bos)
     report = mp.find_handoff(loaded, used, **chosen, align=align, force=force, out=out, seed=seed, runtime=runtime)
     options.show(report, out)

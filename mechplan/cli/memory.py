@@ -32,6 +32,9 @@ def memory(
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
 ) -> None:
     """Replay agent runs under the PaMER controller and its baselines: tokens sent against evidence kept."""
@@ -51,8 +54,9 @@ def memory(
     if selector == "llm":
         chosen["select"] = study.LLMSelector(server)
     runtime = mp.Runtime(memory_gb=memory_gb)
-    out = options.folder(out, "memory", runs, model, chosen, bundle, encoder, seed, dtype)
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "memory", runs, model, chosen, bundle, encoder, seed, *loading.naming)
     similarity = study.Similarity(encoder)  # first, so that a missing extra is reported before a download
-    loaded = options.load(model, device, dtype)
+    loaded = options.load(loading)
     chosen |= {"bundle": bundle and study.Bundle.load(bundle, loaded), "similarity": similarity}
     options.show(study.study_memory(loaded, runs, **chosen, cache=cache, out=out, seed=seed, runtime=runtime), out)

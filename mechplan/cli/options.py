@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,19 @@ from mechplan.core.errors import InputError
 
 GPT2 = "openai-community/gpt2"
 
-Model = Annotated[str, typer.Option(help="A hub name, a folder, or organism:NAME.")]
+
+def _usual_name(dtype: str | None) -> str | None:
+    """So that bf16 and bfloat16 name one folder."""
+    if dtype is None or dtype.startswith("torch."):
+        return dtype
+    from mechplan.engine.models.devices import dtype_name
+
+    return dtype_name(dtype)
+
+
+Model = Annotated[
+    str, typer.Option(help="A hub name, a TransformerLens alias, a model's or an adapter's folder, or organism:NAME.")
+]
 OutDir = Annotated[
     Path | None,
     typer.Option(
@@ -27,8 +40,19 @@ Device = Annotated[
 ]
 Dtype = Annotated[
     str | None,
-    typer.Option(help="float32, bfloat16 or float16.", show_default="float32; above 1B parameters, a GPU's bfloat16"),
+    typer.Option(
+        help="float32, bfloat16 or float16; or fp32, bf16 or fp16.",
+        show_default="float32; above 1B parameters, a GPU's bfloat16",
+        callback=_usual_name,
+    ),
 ]
+Revision = Annotated[
+    str | None, typer.Option(help="A branch, tag or commit on the hub, such as step1000.", show_default="main")
+]
+TrustPickle = Annotated[
+    bool, typer.Option("--trust-pickle", help="Read a .bin checkpoint, through torch's weights-only loader.")
+]
+NCtx = Annotated[int | None, typer.Option(min=1, help="The most tokens in a prompt.", show_default="the model's limit")]
 MemoryGb = Annotated[float | None, typer.Option(help="Memory for activations.", show_default="from the free memory")]
 Workers = Annotated[int, typer.Option(min=0, help="Start this many Ray workers on this machine.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this Ray cluster.")]
@@ -47,12 +71,31 @@ Preset = Annotated[
 PrependBos = Annotated[bool | None, typer.Option("--bos/--no-bos", help="Override the model's use of a first token.")]
 
 
-def load(model: str, device: str | None, dtype: str | None) -> Any:
+@dataclass(frozen=True)
+class Loading:
+    """The flags that say which model to load, and how."""
+
+    model: str
+    device: str | None = None
+    dtype: str | None = None
+    revision: str | None = None
+    trust_pickle: bool = False
+    n_ctx: int | None = None
+
+    @property
+    def naming(self) -> list[Any]:
+        """What ends the inputs to a default folder's name. A flag that is not given adds nothing."""
+        later = {"revision": self.revision, "n_ctx": self.n_ctx}
+        return [self.dtype, *(flag for flag in later.items() if flag[1] is not None)]
+
+
+def load(loading: Loading) -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
-    typer.echo(f"Loading {model}", err=True)
-    return mp.load(model, dtype=dtype, **({"device_map": "auto"} if device == "auto" else {"device": device}))
+    typer.echo(f"Loading {loading.model}", err=True)
+    options = dict(vars(loading))
+    return mp.load(options.pop("model"), **options)
 
 
 def folder(out: Path | None, command: str, *inputs: Any) -> Path:
@@ -88,7 +131,7 @@ def parse_heads(text: str | None) -> list[tuple[int, int]] | None:
 def parse_layers(text: str | None, flag: str) -> range | None:
     if text is None:
         return None
-    match = re.fullmatch(r"(\d{1,4})-(\d{1,4})", text.strip())
-    if not match or int(match[1]) > int(match[2]):
-        raise InputError(f'{flag}: found "{text}". Give the first and the last layer, as in {flag} 4-8.')
-    return range(int(match[1]), int(match[2]) + 1)
+    match = re.fullmatch(r"(\d{1,4})(?:\s*-\s*(\d{1,4}))?", text.strip())
+    if not match or int(match[1]) > int(match[2] or match[1]):
+        raise InputError(f'{flag}: found "{text}". Give a layer, or the first and the last, as in {flag} 4-8.')
+    return range(int(match[1]), int(match[2] or match[1]) + 1)

@@ -36,6 +36,9 @@ def probe(
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
 ) -> None:
     """Read an agent's next action from a model's state, before it acts."""
@@ -46,9 +49,10 @@ def probe(
     chosen |= {"k": k or [5], "cap": cap or [16384]}
     chosen |= {"labels": memory.Annotator(server, cache) if server else labels, "distillation": distillation}
     runtime = mp.Runtime(memory_gb=memory_gb)
-    out = options.folder(out, "probe", runs, model, chosen, encoder, seed, dtype)
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "probe", runs, model, chosen, encoder, seed, *loading.naming)
     similarity = memory.Similarity(encoder) if "retrieved" in contexts else None
-    loaded = options.load(model, device, dtype)
+    loaded = options.load(loading)
     _, report = memory.study_preaction(
         loaded, runs, **chosen, similarity=similarity, cache=cache, out=out, seed=seed, runtime=runtime
     )

@@ -35,6 +35,9 @@ def reasoning(
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
     workers: options.Workers = 0,
     ray: options.Ray = None,
@@ -56,6 +59,7 @@ def reasoning(
     from mechplan.studies.reasoning import read_decisions, study_reasoning
 
     given = None if traces is None else read_decisions(traces)
-    out = options.folder(out, "reasoning", given, model, settings, dtype)
-    report = study_reasoning(options.load(model, device, dtype), given, **settings, out=out, runtime=runtime)
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "reasoning", given, model, settings, *loading.naming)
+    report = study_reasoning(options.load(loading), given, **settings, out=out, runtime=runtime)
     options.show(report, out)

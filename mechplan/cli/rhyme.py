@@ -46,6 +46,9 @@ def rhyme(
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
     workers: options.Workers = 0,
     ray: options.Ray = None,
@@ -66,8 +69,9 @@ def rhyme(
     }
     settings, runtime = Settings(**chosen), mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
     given = read_couplets(couplets)
-    out = options.folder(out, "rhyme", given, model, settings, dtype)
-    typer.echo(forecast(Size.read(model, device, dtype), given, settings), err=not dry_run)
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "rhyme", given, model, settings, *loading.naming)
+    typer.echo(forecast(Size.read(model, device, dtype, revision), given, settings), err=not dry_run)
     if not dry_run:
-        loaded = options.load(model, device, dtype)
+        loaded = options.load(loading)
         options.show(study_rhyme(loaded, given, **chosen, force=force, out=out, runtime=runtime), out)

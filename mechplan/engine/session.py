@@ -16,6 +16,8 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example
 from mechplan.engine.models.adapter import Adapter, adapt
+from mechplan.engine.models.context import ways_to_fit
+from mechplan.engine.models.in_memory import check_current
 from mechplan.engine.models.precision import measured
 from mechplan.engine.models.survey import Point, Survey
 from mechplan.engine.planning.budget import Budget, DoesNotFit, is_out_of_memory
@@ -34,6 +36,7 @@ class Session:
 
     @cached_property
     def survey(self) -> Survey:
+        check_current(self.adapter.model)
         try:
             return _surveyed(self.adapter)
         except (RuntimeError, MemoryError) as error:
@@ -70,7 +73,7 @@ class Session:
             more = f", with {extra} more to score or generate" if extra else ""
             raise InputError(
                 f"{example.where} has {len(example.tokens)} tokens{more}, and the model's context holds "
-                f"{self.adapter.context}. Shorten it, or use a model with a longer context."
+                f"{self.adapter.context}. {ways_to_fit(self.adapter.model)}"
             )
 
     def check_tokens(self, tokens: Sequence[int], where: str) -> None:

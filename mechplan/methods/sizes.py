@@ -10,8 +10,8 @@ import torch
 
 from mechplan import organisms
 from mechplan.core.errors import InputError
+from mechplan.engine.models.checkpoint import ORGANISM, Checkpoint, locate
 from mechplan.engine.models.devices import checked_dtype, choose_device, count_weights, default_dtype
-from mechplan.engine.models.load import ORGANISM, locate, read_config
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,11 @@ class Size:
     token_bytes: int
 
     @classmethod
-    def read(cls, name: str, device: str | None = None, dtype: str | None = None) -> Size:
+    def read(cls, name: str, device: str | None = None, dtype: str | None = None, revision: str | None = None) -> Size:
         """The size that `load` would give. No organism is trained."""
         place = choose_device(None if device == "auto" else device)
         asked = None if dtype is None else checked_dtype(dtype, place)
-        config = _organism_config(name) if name.startswith(ORGANISM) else read_config(locate(name))
+        config = _organism_config(name) if name.startswith(ORGANISM) else Checkpoint.named(name, revision).config
         weights = count_weights(config)
         if weights is None:
             raise InputError(f'"{name}" is a {config.model_type} model, which writes no text. Use a causal one.')

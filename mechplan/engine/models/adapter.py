@@ -16,6 +16,7 @@ from mechplan.core.encoder import Encoder
 from mechplan.core.errors import InputError, brief
 from mechplan.core.sites import FINAL
 from mechplan.core.store.fingerprint import weights_digest
+from mechplan.engine.models.context import context_length
 
 WIDENED_BYTES = 2**27
 
@@ -39,7 +40,8 @@ class Adapter(ABC):
     def __init__(self, model: Any):
         self.model, self.cfg = model, model.cfg
         self.blocks = list(model.blocks)
-        self.layers, self.heads, self.context = len(self.blocks), int(self.cfg.n_heads), int(self.cfg.n_ctx)
+        self.layers, self.heads = len(self.blocks), int(self.cfg.n_heads)
+        self.context = context_length(model)
         self.kv_heads = int(getattr(self.cfg, "n_key_value_heads", None) or self.heads)
         self.encoder = Encoder(model.tokenizer, bool(self.cfg.default_prepend_bos))
 
@@ -112,9 +114,11 @@ class Adapter(ABC):
         return [self.layers, *(x for flat in flats for x in flat[:: len(flat) // 31 | 1].float().tolist())]
 
     def describe(self) -> dict[str, Any]:
+        asked = getattr(self.cfg, "mechplan_revision_name", None)
         return {
             "model": getattr(self.cfg, "mechplan_name", None) or self.cfg.model_name,
             "revision": self.revision,
+            **({} if asked in (None, self.revision) else {"revision_name": asked}),
             "dtype": str(self.dtype).removeprefix("torch."),
             "device": str(self.device),
         }
@@ -219,7 +223,7 @@ def adapt(model: Any) -> Adapter:
         return BridgeAdapter(model)
     if "HookedTransformer" in classes:
         return HookedAdapter(model)
-    raise InputError(
-        f"The model must be a TransformerBridge or a HookedTransformer: found {brief(model)}. "
-        "mechplan.load(name) returns one."
-    )
+    is_module = isinstance(model, nn.Module)
+    found = f"a {type(model).__name__}" if is_module else brief(model)
+    fix = "mp.load(model, tokenizer=tokenizer)" if is_module else "mp.load(name)"
+    raise InputError(f"The model must be a TransformerBridge or a HookedTransformer: found {found}. {fix} returns one.")

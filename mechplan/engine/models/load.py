@@ -2,118 +2,158 @@
 
 from __future__ import annotations
 
-import importlib
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+from contextlib import suppress
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from mechplan.core.errors import InputError, brief
-from mechplan.engine.models import patches
-from mechplan.engine.models.devices import checked_dtype, choose_device, default_dtype, main_device
+from mechplan.engine.models import booting, context, in_memory, patches, peft_layers
+from mechplan.engine.models.checkpoint import ORGANISM as ORGANISM
+from mechplan.engine.models.checkpoint import Checkpoint
+from mechplan.engine.models.devices import check_room, checked_dtype, choose_device, default_dtype, main_device
+from mechplan.engine.models.failures import explained
 
-ORGANISM = "organism:"
+_OF_TRANSFORMERLENS = {"TransformerBridge", "HookedTransformer"}
 
 
 def load(
-    name: str | PathLike[str],
+    name: str | PathLike[str] | torch.nn.Module,
     *,
     device: str | torch.device | None = None,
     dtype: str | torch.dtype | None = None,
     device_map: str | dict[str, Any] | None = None,
     revision: str | None = None,
+    tokenizer: Any = None,
+    trust_pickle: bool = False,
+    n_ctx: int | None = None,
 ) -> Any:
-    """A `TransformerBridge` from a hub name, a folder or "organism:NAME".
+    """A TransformerLens model for `Run` and the analyses. Remote code is never run, and nothing is installed.
 
-    By default it takes CUDA, else Apple's MPS, else the CPU. The default dtype is float32, but for a model
-    of more than a billion parameters on a GPU that has bfloat16.
-    Remote code is never run, pickled weights are never read, and nothing is installed.
+    `name` is a hub name, one of TransformerLens's aliases, "organism:NAME", or the folder of a model or of a PEFT
+    adapter. It may also be a Hugging Face or PEFT model in memory, which is left as it is and shares its weights
+    with the result, or a TransformerLens model, which is returned.
+
+    `device` is by default CUDA, else Apple's MPS, else the CPU; `device_map` spreads a model over GPUs.
+    `dtype` is by default float32, but for a model of more than a billion parameters on a GPU that has bfloat16.
+    A model in memory keeps its device and dtype unless others are given.
+    `revision` is a branch, tag or commit on the hub. `tokenizer` replaces the model's own; with neither, prompts
+    are token ids. `trust_pickle` reads a `.bin` checkpoint, through torch's weights-only loader.
+    `n_ctx` overrides the most tokens that a prompt may have.
+
+        model = mp.load("pythia-160m", revision="step1000", trust_pickle=True)
     """
-    from transformer_lens.model_bridge import TransformerBridge
+    context.check_override(n_ctx)
+    _check_tokenizer(tokenizer)
+    if device == "auto" and device_map is None:
+        device = None
+        device_map = "auto"
+    if isinstance(name, str | PathLike):
+        with patches.weights_only() if trust_pickle else patches.safetensors_only():
+            return _by_name(name, device, dtype, device_map, revision, tokenizer, n_ctx)
+    _refuse_options("a model in memory", device_map=device_map, revision=revision)
+    if _OF_TRANSFORMERLENS & {kind.__name__ for kind in type(name).__mro__}:
+        model = _passed_through(name, device, dtype, tokenizer)
+    else:
+        model = _from_memory(name, device, dtype, tokenizer)
+    context.set_context(model.cfg, context.hugging_face_config(model), n_ctx)
+    return model
+
+
+def _check_tokenizer(tokenizer: Any) -> None:
+    from transformers import PreTrainedTokenizerBase
+
+    if tokenizer is not None and not isinstance(tokenizer, PreTrainedTokenizerBase):
+        raise InputError(
+            f"Found {brief(tokenizer)} as the tokenizer. Give one from AutoTokenizer.from_pretrained(name), "
+            "or PreTrainedTokenizerFast(tokenizer_object=...)."
+        )
+
+
+def _refuse_options(kind: str, **options: Any) -> None:
+    if given := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"{given[0]} can't be applied to {kind}. Leave it out.")
+
+
+def _by_name(
+    name: str | PathLike[str],
+    device: Any,
+    dtype: Any,
+    device_map: Any,
+    revision: str | None,
+    tokenizer: Any,
+    n_ctx: int | None,
+) -> Any:
+    from mechplan.engine.models import legacy
 
     place = choose_device(device) if device_map is None else main_device(device_map)
     asked = None if dtype is None else checked_dtype(dtype, place)
-    source = locate(name)
-    config = read_config(source, revision)
-    where = {"device": place} if device_map is None else {"device_map": device_map}
-    with _explained(source), patches.text_only(), patches.safetensors_only():
-        kind = asked or default_dtype(config, place)
-        model = TransformerBridge.boot_transformers(source, dtype=kind, revision=revision, **where)
-    model.cfg.mechplan_name, model.cfg.mechplan_revision = str(name), _revision(source, revision, config)
-    return model.eval()
+    checkpoint = Checkpoint.named(name, revision)
+    if legacy.is_legacy(checkpoint.source):
+        _refuse_options(f'"{name}"', device_map=device_map, revision=revision)
+        with explained(checkpoint.source):
+            model = legacy.boot(checkpoint.source, tokenizer, place, asked or torch.float32)
+        context.set_context(model.cfg, None, n_ctx)
+    else:
+        kind = asked or default_dtype(checkpoint.config, place)
+        check_room(checkpoint.config, kind, place, device_map)
+        if n_ctx is not None:  # refused before the weights load
+            context.set_context(booting.settings(checkpoint), checkpoint.config, n_ctx)
+        model = _booted(checkpoint, checkpoint.tokenizer if tokenizer is None else tokenizer, kind, place, device_map)
+        context.set_context(model.cfg, checkpoint.config, n_ctx)
+        model.cfg.mechplan_revision = checkpoint.commit
+    model.cfg.mechplan_name = os.fspath(name)
+    model.cfg.mechplan_revision_name = revision
+    return model
 
 
-def locate(name: str | PathLike[str]) -> str:
-    """A hub name or a folder. An organism is trained on first use."""
-    text = str(name)
-    if text.startswith(ORGANISM):
-        # Imported by name: organisms are built on the layers above this one.
-        return str(importlib.import_module("mechplan.organisms").folder(text.removeprefix(ORGANISM)))
-    path = Path(text).expanduser()
-    if path.exists() or text.startswith((".", "/", "~")) or not text:
-        if not (path / "config.json").is_file():
-            raise InputError(
-                f'"{text}" is not a model folder: it has no config.json. Give one that save_pretrained wrote.'
-            )
-        return str(path)
-    return text
+def _booted(checkpoint: Checkpoint, tokenizer: Any, dtype: torch.dtype, place: torch.device, device_map: Any) -> Any:
+    from transformer_lens.model_bridge.sources.transformers import get_hf_model_class_for_architecture
+
+    source = checkpoint.source
+    with explained(source, checkpoint.revision), patches.whole_checkpoints():
+        if checkpoint.adapter is None:
+            where = {"device": place} if device_map is None else {"device_map": device_map}
+            return booting.boot(source, tokenizer, dtype=dtype, revision=checkpoint.revision, **where)
+        kind = get_hf_model_class_for_architecture(booting.architecture(checkpoint.config))
+        model = peft_layers.with_adapter(checkpoint, tokenizer, kind, dtype=dtype, device_map=device_map)
+        return booting.boot_model(model.to(place) if device_map is None else model, source, tokenizer)
 
 
-def read_config(source: str, revision: str | None = None) -> Any:
-    """A model's Hugging Face configuration, without its weights."""
-    from transformers import AutoConfig
-
-    with _explained(source):
-        config = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
-    quantised = getattr(config, "quantization_config", None)
-    method = quantised and dict(quantised).get("quant_method", "an unknown method")
-    if method and method != "mxfp4":  # GPT-OSS's own format, which TransformerLens expands
-        raise InputError(
-            f'"{source}" is quantised ({method}), and patching needs exact weights. Use the original checkpoint.'
-        )
-    return config
+def _from_memory(given: Any, device: Any, dtype: Any, tokenizer: Any) -> Any:
+    model = in_memory.language_model(given)
+    place = None if device is None else choose_device(device)
+    kind = None if dtype is None else checked_dtype(dtype, place or model.device)
+    name = model.name_or_path or type(model).__name__
+    name += " with an adapter" * bool(peft_layers.tuned_layers(model))
+    with explained(name), in_memory.modes_kept(model):
+        return in_memory.bridged(model, name, _own_tokenizer(model) if tokenizer is None else tokenizer, place, kind)
 
 
-def _revision(source: str, revision: str | None, config: Any) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = None if Path(source).is_dir() else try_to_load_from_cache(source, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else getattr(config, "_commit_hash", revision)
-
-
-@contextmanager
-def _explained(source: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the hub, its HTTP client and the loaders each have their own
-        raise InputError(f'The model "{source}" can\'t be loaded: {_reason(error)}') from error
+def _own_tokenizer(model: Any) -> Any:
+    """The one that lies where the model came from, if any."""
+    with suppress(InputError):
+        if model.name_or_path:
+            return Checkpoint(model.name_or_path, getattr(model.config, "_commit_hash", None)).tokenizer
+    return None
 
 
-def _reason(error: BaseException) -> str:
-    chain, link = [], error
-    while link is not None and link not in chain:
-        chain.append(link)
-        link = link.__cause__ or link.__context__  # type: ignore[assignment]
-    text = " ".join(f"{type(link).__name__} {link}" for link in chain)
-    reasons = {
-        "GatedRepo|gated repo": "it is gated. Accept its licence on the Hugging Face hub, then run `hf auth login`.",
-        "RepositoryNotFound|not a valid model identifier|HFValidation|404": (
-            "the hub has no such model, or it is private. Check the spelling (owner/name), or run `hf auth login`."
-        ),
-        "trust_remote_code": "it needs its own code to be run. If you trust that, load it with TransformerLens.",
-        "Connect|Offline|offline|couldn't connect|Timeout": (
-            "the hub can't be reached, and it is not in the cache. Check the network, or give a local folder."
-        ),
-        "out of memory": 'it doesn\'t fit in memory. Try dtype="bfloat16", or device_map="auto".',
+def _passed_through(model: Any, device: Any, dtype: Any, tokenizer: Any) -> Any:
+    weight = next(model.parameters())
+    has = {
+        "device": device is None or torch.empty(0, device=choose_device(device)).device == weight.device,
+        "dtype": dtype is None or checked_dtype(dtype, weight.device) == weight.dtype,
+        "tokenizer": tokenizer is None or _same_words(tokenizer, model.tokenizer),
     }
-    found = next((reason for pattern, reason in reasons.items() if re.search(pattern, text)), None)
-    return (
-        found
-        or f"{brief(str(error).splitlines()[0] if str(error) else error, 300)}. Check that TransformerLens supports it."
-    )
+    if lacking := [option for option, holds in has.items() if not holds]:
+        raise InputError(
+            f"This is already a TransformerLens model, which is used as it is, and it has another {lacking[0]}. "
+            f"Leave the {lacking[0]} out, or make the model with it."
+        )
+    return model
+
+
+def _same_words(ours: Any, theirs: Any) -> bool:
+    return theirs is not None and ours.get_vocab().items() <= theirs.get_vocab().items()

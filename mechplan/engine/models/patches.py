@@ -6,11 +6,17 @@ import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 import torch
 
 from mechplan.core.errors import InputError
+
+PICKLED = (
+    "This model's weights are pickled, which is not safe to read from a stranger. If you trust their source, pass "
+    "trust_pickle=True to mp.load, or --trust-pickle to the command."
+)
 
 
 @contextmanager
@@ -27,9 +33,45 @@ def text_only() -> Iterator[None]:
 
 @contextmanager
 def safetensors_only() -> Iterator[None]:
-    """Transformers falls back on pickled weights where a model has no others."""
-    refusal = InputError("This model's weights are pickled, which is not safe to read. Save them as safetensors.")
-    with mock.patch.object(torch, "load", side_effect=refusal):
+    """Transformers and PEFT fall back on pickled weights where there are no others."""
+    with mock.patch.object(torch, "load", side_effect=InputError(PICKLED)), _no_conversion():
+        yield
+
+
+@contextmanager
+def weights_only() -> Iterator[None]:
+    """A loader, or a variable in the environment, may ask torch for the unpickler that runs code."""
+    read = torch.load
+
+    def careful(*arguments: Any, **options: Any) -> Any:
+        return read(*arguments, **{**options, "weights_only": True})
+
+    with mock.patch.object(torch, "load", careful), _no_conversion():
+        yield
+
+
+def _no_conversion() -> Any:
+    """On finding a pickle on the hub, transformers asks a service to convert it, and to open a pull request."""
+    return mock.patch.dict(os.environ, DISABLE_SAFETENSORS_CONVERSION="1")
+
+
+@contextmanager
+def whole_checkpoints() -> Iterator[None]:
+    """Transformers fills the weights that a checkpoint lacks with random numbers, and only logs it."""
+    from transformers import PreTrainedModel
+
+    read = PreTrainedModel.from_pretrained.__func__
+
+    def checked(cls: Any, source: Any, *arguments: Any, **options: Any) -> Any:
+        model, found = read(cls, source, *arguments, **{**options, "output_loading_info": True})
+        if missing := sorted(set(found["missing_keys"]) & dict(model.named_parameters()).keys()):
+            raise InputError(
+                f'"{source}" lacks {len(missing)} of the weights of a {cls.__name__}, such as {missing[0]}, '
+                "which would be random. Use a checkpoint of the whole language model."
+            )
+        return (model, found) if options.get("output_loading_info") else model
+
+    with mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(checked)):
         yield
 
 
