@@ -2,7 +2,7 @@
 
 1. Check that the model can do the task.
 2. Patch the residual at the source and at the target, layer by layer, and find where they cross.
-3. Choose heads below that layer on half of the pairs.
+3. Choose heads on half of the pairs: below that layer or, if those fall short, up to the target's best.
 4. Test them on the other half, beside random heads.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,11 @@ from mechplan.engine.run import Run
 from mechplan.methods import handoff_report
 from mechplan.methods.analysis import analysis
 from mechplan.methods.handoff_heads import (
+    ENOUGH,
     Interventions,
     attention_between,
     checked_heads,
+    more_layers,
     random_heads,
     ranked,
     smallest_enough,
@@ -177,16 +180,24 @@ class HandoffSearch:
             found.heads, found.ranked, found.reported = given, given, np.arange(len(self.pairs))
             found.best_layer = found.peak_layer("target")
         elif below is not None:
-            self._choose_heads(found, layers or range(below))
+            recovered = self._choose_heads(found, layers or range(below))
+            if not layers and recovered < ENOUGH and found.best_layer > below:
+                # They are measured against the best layer, whose state the layers between have written to as well.
+                self._choose_heads(found, range(found.best_layer))
         if found.heads:
             self.subset(found.reported).test_heads(found, range(1, len(found.ranked) + 1))
 
-    def _choose_heads(self, found: Handoff, among: Iterable[int]) -> None:
+    def _choose_heads(self, found: Handoff, among: Iterable[int]) -> float:
+        """The share that the chosen heads recover, on the pairs that chose them."""
         layers = [layer for layer in among if layer in self.base.session.survey.attention_layers]
-        if not layers or (halves := self.halves()) is None:
-            return
-        choosing, found.reported = halves
-        found.best_layer, half = found.peak_layer("target", choosing), self.subset(choosing)
+        if (halves := self.halves()) is None:
+            return 0
+        choosing = halves[0]
+        found.best_layer = found.peak_layer("target", choosing)
+        if not layers:
+            return 0
+        found.reported = halves[1]
+        half = self.subset(choosing)
         rankings = half._rank(found, layers)
         sizes = range(1, len(rankings["effect"]) + 1)
         found.results["choice"] = choice = half.sweep(
@@ -196,14 +207,18 @@ class HandoffSearch:
             found,
         )
         peak = changes(found.results["residual"])[1, found.best_layer, choosing].mean()
-        which, size = smallest_enough(changes(choice).mean(-1) / (peak or np.nan))
+        recovered = changes(choice).mean(-1) / (peak or np.nan)
+        which, size = smallest_enough(recovered)
         found.ranking = list(rankings)[which]
         found.ranked = rankings[found.ranking]
         found.heads = found.ranked[:size]
+        return float(recovered[which, size - 1])
 
     def _rank(self, found: Handoff, layers: list[int]) -> dict[str, list[Head]]:
         axes = {"layer": layers, "head": range(self.base.session.adapter.heads)}
-        effects = self.sweep(lambda *one: self.edits.simple([one]), axes, "Patching each head at the target", found)
+        title = "Patching each head at the target"
+        sweep = partial(self.sweep, lambda *one: self.edits.simple([one]), title=title, found=found)
+        effects = more_layers(found.results.get("heads"), sweep, axes)
         facts = {**effects.provenance, "metric": "attention", "title": "Attention from the target to the source"}
         facts.pop("noise_floor", None)  # it is in the metric's units
         weights = attention_between(self.base, layers, "target", "source")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
+import xarray as xr
 from jaxtyping import Float
 
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief
 from mechplan.core.positions import Position, as_span
+from mechplan.core.result import Result
 from mechplan.core.sites import head, key, pattern, resid, value
 from mechplan.engine.run import Run
 from mechplan.methods.downloads import downloaded
@@ -65,6 +68,16 @@ def attention_between(
         keys = list(example.positions(as_span(read)))
         rows.append(weights[..., keys].sum(-1).numpy())
     return np.moveaxis(np.array(rows, dtype=float), 0, -1)
+
+
+def more_layers(done: Result | None, sweep: Callable[[Mapping[str, Any]], Result], axes: Mapping[str, Any]) -> Result:
+    """A sweep over these axes, in which the lower layers that are `done` are not run again."""
+    if done is None:
+        return sweep(axes)
+    higher = axes["layer"][done.values.sizes["layer"] :]
+    if not higher:
+        return done
+    return replace(done, values=xr.concat([done.values, sweep({**axes, "layer": higher}).values], "layer"))
 
 
 def ranked(scores: Float[np.ndarray, "layer head"], layers: Sequence[int]) -> list[Head]:

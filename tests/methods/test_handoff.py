@@ -63,6 +63,27 @@ def test_bad_heads_are_refused(heads, tiny_model):
         mp.find_handoff(tiny_model("llama"), tiny.pairs(), heads=heads)
 
 
+CAPITALS = {
+    **{"France": "Paris", "Italy": "Rome", "Germany": "Berlin", "Japan": "Tokyo", "Spain": "Madrid"},
+    **{"Russia": "Moscow", "China": "Beijing", "Greece": "Athens", "Egypt": "Cairo", "Poland": "Warsaw"},
+    **{"Ireland": "Dublin", "Austria": "Vienna"},
+}
+
+
+@pytest.mark.slow
+def test_heads_are_sought_up_to_the_layer_that_they_are_measured_against(gpt2):
+    prompts = [f"The capital of {country} is" for country in CAPITALS]
+    answers = [f" {city}" for city in CAPITALS.values()]
+    pairs = mp.Pairs(prompts, prompts[1:] + prompts[:1], answers, answers[1:] + answers[:1])
+    report = mp.find_handoff(gpt2, pairs)
+    below = mp.find_handoff(gpt2, pairs, head_layers=range(report.handoff_layer - 2, report.handoff_layer))
+    best = int(np.argmax(report.target_effect))
+    assert best > report.handoff_layer and report.results["heads"].effect.layer.values.tolist() == list(range(best))
+    assert [10, 0] in map(list, report.heads) and report.recovered["simple"] > below.recovered["simple"] + 0.1
+    swept = report.results["heads"].values.sel(layer=below.results["heads"].values.layer)
+    np.testing.assert_allclose(swept, below.results["heads"].values, atol=1e-3)
+
+
 @pytest.mark.slow
 def test_the_default_pairs_find_the_s_inhibition_heads(gpt2):
     pairs = mp.ioi_pairs()
