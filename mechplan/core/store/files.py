@@ -8,7 +8,7 @@ import os
 import re
 import uuid
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,13 +18,15 @@ from mechplan.core.errors import InputError
 MAX_BYTES = 256 * 2**20
 MAX_DEPTH = 64
 
-_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-_BRACKET = re.compile(r"[\[\]{}]")
+_STRING = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?'
 
 
 def read_text(path: str | PathLike[str]) -> str:
     """A text file, gzipped or not, in UTF-8, UTF-16 or Windows-1252, with plain line ends."""
-    data = _read_bytes(Path(path))
+    return as_text(read_bytes(path), path)
+
+
+def as_text(data: bytes, path: str | PathLike[str]) -> str:
     if data.startswith(b"PK\x03\x04"):
         raise InputError(f"{path} is a workbook or a zip archive. Save it as CSV or JSON Lines.")
     text = _decode(data, path)
@@ -36,17 +38,21 @@ def read_text(path: str | PathLike[str]) -> str:
     return text
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: str | PathLike[str]) -> bytes:
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             zipped = file.peek(2)[:2] == b"\x1f\x8b"
             data = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
     except (OSError, EOFError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"{path} can't be read ({reason}). Check the path, and that the file is whole.") from None
     if len(data) > MAX_BYTES:
-        raise InputError(f"{path} holds over {MAX_BYTES // 2**20} MB, the limit for one file. Split it.")
+        raise too_large(path)
     return data
+
+
+def too_large(path: str | PathLike[str]) -> InputError:
+    return InputError(f"{path} holds over {MAX_BYTES // 2**20} MB, the limit for one file. Split it.")
 
 
 def _decode(data: bytes, path: str | PathLike[str]) -> str:
@@ -85,10 +91,16 @@ def parse_json(text: str, where: str) -> list[Any]:
     return values
 
 
+def json_marks(text: str, marks: str) -> Iterator[str]:
+    """Those of these characters that stand outside strings, one at a time, so that memory stays flat."""
+    up_to_one = re.compile(rf'(?:[^"{re.escape(marks)}]++|{_STRING})*+(.?)', re.DOTALL)
+    return (found[1] for found in up_to_one.finditer(text) if found[1])
+
+
 def _check_depth(text: str, where: str) -> None:
     depth = 0
-    for bracket in _BRACKET.finditer(_STRING.sub("", text)):
-        depth += 1 if bracket.group() in "[{" else -1
+    for bracket in json_marks(text, "[]{}"):
+        depth += 1 if bracket in "[{" else -1
         if depth > MAX_DEPTH:
             raise InputError(f"{where} is nested over {MAX_DEPTH} levels deep, the limit. Flatten it.")
 
