@@ -7,7 +7,17 @@ from typing import Any
 _HOMES = {
     "core.edits": ("Edit", "noise", "patch", "steer"),
     "core.errors": ("InputError", "MechplanWarning"),
-    "core.metrics": ("Metric", "Sampling", "answers", "column", "kl", "log_prob", "logit_diff", "token_mass"),
+    "core.metrics": (
+        "Metric",
+        "Sampling",
+        "answers",
+        "column",
+        "kl",
+        "log_prob",
+        "logit_diff",
+        "prob_diff",
+        "token_mass",
+    ),
     "core.pairs": ("Pairs",),
     "core.positions": ("span",),
     "core.prompts": ("Prompts",),

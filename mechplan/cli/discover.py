@@ -3,18 +3,21 @@ from typing import Annotated
 import typer
 
 import mechplan as mp
-from mechplan.cli import options
+from mechplan.cli import options, pair_options
 from mechplan.core.errors import InputError
 
 EXAMPLE_PAIRS = 96
 
 
 def discover(
-    pairs: options.PairsFile = None,
+    pairs: pair_options.PairsFile = None,
     model: options.Model = options.GPT2,
     out: options.OutDir = None,
     threshold: Annotated[float, typer.Option(help="The faithfulness that the circuit must reach.")] = 0.95,
     steps: Annotated[int, typer.Option(min=1, help="Gradients for each edge's score: 1 is EAP, more is EAP-IG.")] = 5,
+    metric: pair_options.MetricName = None,
+    rename: pair_options.Rename = None,
+    drop_bad_rows: pair_options.DropBadRows = False,
     prepend_bos: options.PrependBos = None,
     force: options.Force = False,
     seed: options.Seed = 0,
@@ -31,13 +34,17 @@ def discover(
     if not 0 < threshold <= 1:
         raise InputError(f"--threshold: found {threshold}. Give a faithfulness above 0 and at most 1, such as 0.95.")
     runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
-    given = None if pairs is None else mp.Pairs.read(pairs, prepend_bos=prepend_bos)
+    task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos)
+    task.check_gradients(steps)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
-    out = options.folder(out, "discover", given, model, threshold, steps, prepend_bos, seed, *loading.naming)
+    inputs = [task.pairs, model, threshold, steps, prepend_bos, seed, *loading.naming, *task.identity]
+    out = options.folder(out, "discover", *inputs)
     loaded = options.load(loading)
-    used = given or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=loaded, prepend_bos=prepend_bos)
+    used = task.usable(loaded, ("prompt",))
+    used = used or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=loaded, prepend_bos=prepend_bos)
+    scoring = task.start(loaded, used, runtime)
     report = mp.discover_circuit(
-        loaded, used, threshold=threshold, steps=steps, force=force, out=out, seed=seed, runtime=runtime
+        loaded, used, threshold=threshold, steps=steps, metric=scoring, force=force, out=out, seed=seed, runtime=runtime
     )
     options.show(report, out)
     if report.edges:

@@ -3,11 +3,11 @@ from typing import Annotated, Literal
 import typer
 
 import mechplan as mp
-from mechplan.cli import options
+from mechplan.cli import options, pair_options
 
 
 def handoff(
-    pairs: options.PairsFile = None,
+    pairs: pair_options.PairsFile = None,
     model: options.Model = options.GPT2,
     out: options.OutDir = None,
     heads: Annotated[str | None, typer.Option(help="Test these heads on all pairs, as in 8.6,7.9.")] = None,
@@ -17,6 +17,9 @@ def handoff(
     align: Annotated[
         Literal["last"] | None, typer.Option(help="Line up spans of unequal length at their ends.")
     ] = None,
+    metric: pair_options.MetricName = None,
+    rename: pair_options.Rename = None,
+    drop_bad_rows: pair_options.DropBadRows = False,
     prepend_bos: options.PrependBos = None,
     force: options.Force = False,
     seed: options.Seed = 0,
@@ -32,10 +35,15 @@ def handoff(
     """Find the layer at which information moves to a later position, and the heads that carry it."""
     chosen = {"heads": options.parse_heads(heads), "head_layers": options.parse_layers(head_layers, "--head-layers")}
     runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
-    given = None if pairs is None else mp.Pairs.read(pairs, prepend_bos=prepend_bos)
+    task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
-    out = options.folder(out, "handoff", given, model, chosen, align, prepend_bos, seed, *loading.naming)
+    inputs = [task.pairs, model, chosen, align, prepend_bos, seed, *loading.naming, *task.identity]
+    out = options.folder(out, "handoff", *inputs)
     loaded = options.load(loading)
-    used = given or mp.ioi_pairs(seed=seed, model=loaded, prepend_bos=prepend_bos)
-    report = mp.find_handoff(loaded, used, **chosen, align=align, force=force, out=out, seed=seed, runtime=runtime)
+    used = task.usable(loaded, () if align else ("source", "target"))
+    used = used or mp.ioi_pairs(seed=seed, model=loaded, prepend_bos=prepend_bos)
+    scoring = task.start(loaded, used, runtime)
+    report = mp.find_handoff(
+        loaded, used, **chosen, metric=scoring, align=align, force=force, out=out, seed=seed, runtime=runtime
+    )
     options.show(report, out)

@@ -57,14 +57,6 @@ MemoryGb = Annotated[float | None, typer.Option(help="Memory for activations.", 
 Workers = Annotated[int, typer.Option(min=0, help="Start this many Ray workers on this machine.")]
 Ray = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Join this Ray cluster.")]
 Force = Annotated[bool, typer.Option("--force", help='Go on past "cannot do task".')]
-PairsFile = Annotated[
-    Path | None,
-    typer.Argument(
-        help="CSV, TSV, JSON or JSON Lines with base, donor, base_answer and donor_answer.",
-        show_default="generated indirect-object pairs",
-        readable=False,
-    ),
-]
 Preset = Annotated[
     Literal["auto", "harmony", "think", "chat"], typer.Option(help="How the model opens and ends its reasoning.")
 ]

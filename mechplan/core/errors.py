@@ -1,6 +1,7 @@
 """What mechplan raises and warns with."""
 
 import importlib
+import sys
 import warnings
 from types import ModuleType
 
@@ -15,6 +16,11 @@ class MechplanWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, MechplanWarning, stacklevel=3)
+
+
+def say(message: str) -> None:
+    """A line for the user that is no reason for doubt."""
+    print(message, file=sys.stderr)
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -15,6 +15,7 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.sites import Site, Source, logits
 
 if TYPE_CHECKING:
+    from mechplan.core.tokens import Example
     from mechplan.engine.run import Run
 
 
@@ -27,6 +28,21 @@ class Column:
 class Answers:
     columns: tuple[str, ...]
     relative: bool = False  # only differences matter, so the normaliser need not be computed
+    pooled: bool = False  # the metric gets one score for each column, in which its answers' probabilities add
+
+    def _identity(self) -> dict[str, Any]:
+        # Runs that were saved before there was `pooled` keep their identity. The metric's function implies it.
+        return {"columns": self.columns, "relative": self.relative}
+
+    def totals(self, scores: Float[Tensor, "example answer"], examples: Iterable[Example]) -> Tensor:
+        """What the metric is given, from each answer's score."""
+        if not self.pooled or scores.shape[-1] == len(self.columns):
+            return scores
+        counts = torch.tensor([[len(example.answers(name)) for name in self.columns] for example in examples])
+        stops = counts.cumsum(1)[..., None]
+        numbers = torch.arange(scores.shape[-1])
+        outside = (numbers >= stops) | (numbers < stops - counts[..., None])
+        return scores[:, None].masked_fill(outside.to(scores.device), -torch.inf).logsumexp(-1)
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,7 @@ class Metric:
     def on_blocks(self) -> Callable[..., Any] | None:
         """The function for a block of examples, where there is one."""
         inner = getattr(self.fn, "func", self.fn)
-        if self.batched or inner in (_difference, _total, _mass, _divergence):
+        if self.batched or inner in (_difference, _probability_difference, _total, _mass, _divergence):
             return self.fn
         if inner is torch.logsumexp and getattr(self.fn, "keywords", None) == {"dim": 0}:
             return partial(torch.logsumexp, dim=1)
@@ -139,8 +155,16 @@ def answers(*columns: str) -> Answers:
 
 
 def logit_diff(answer: str = "donor_answer", against: str = "base_answer") -> Metric:
-    """One column's log-probability minus another's. For single tokens, their logit difference."""
-    return Metric(_difference, Answers((answer, against), relative=True), name=f"{answer} - {against}")
+    """One column's log-probability minus another's. For single tokens, their logit difference.
+
+    Where a column holds a list of answers, their probabilities add.
+    """
+    return Metric(_difference, Answers((answer, against), relative=True, pooled=True), name=f"{answer} - {against}")
+
+
+def prob_diff(answer: str = "donor_answer", against: str = "base_answer") -> Metric:
+    """One column's probability minus another's. Where a column holds a list of answers, their probabilities add."""
+    return Metric(_probability_difference, Answers((answer, against), pooled=True), name=f"P({answer}) - P({against})")
 
 
 def log_prob(answer: str = "donor_answer") -> Metric:
@@ -160,12 +184,18 @@ def kl(reference: Run) -> Metric:
     return Metric(_divergence, logits(), Source(reference, logits()), name="KL from the reference")
 
 
-def _difference(scores: Float[Tensor, "*example answer"]) -> Tensor:
-    if scores.shape[-1] != 2:
-        raise InputError(
-            f"logit_diff compares two answers, and its columns hold {scores.shape[-1]}. Use token_mass for lists."
-        )
+def takes_either_sign(metric: Metric) -> bool:
+    """False for the built-in metrics that a model which can do the task must score higher on the donor."""
+    known = (logit_diff(), prob_diff(), log_prob())
+    return not any(metric.name == one.name and metric.reads == one.reads for one in known)
+
+
+def _difference(scores: Float[Tensor, "*example column"]) -> Tensor:
     return scores[..., 0] - scores[..., 1]
+
+
+def _probability_difference(scores: Float[Tensor, "*example column"]) -> Tensor:
+    return _difference(scores.exp())
 
 
 def _total(scores: Float[Tensor, "*example answer"]) -> Tensor:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Iterable, Mapping
-from os import PathLike
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.prompts import Prompts, Row, as_list, checked, example_ids, indices, one_each
-from mechplan.core.store.tables import read_table
+from mechplan.core.encoder import Encoder
+from mechplan.core.errors import InputError, brief, say
+from mechplan.core.faults import Origin, Tally, each_row, usable_rows
+from mechplan.core.pair_columns import ANSWERS, SPANS
+from mechplan.core.pair_files import PairTable
+from mechplan.core.prompts import Prompts, Row, as_list, checked, example_ids, one_each
+from mechplan.core.selection import Which, indices
+from mechplan.core.tokens import Example
 
-ANSWERS = ("base_answer", "donor_answer")
-SPANS = ("source", "donor_source", "target")
+DROP_BAD_ROWS = "To leave them out, use drop_bad_rows=True or --drop-bad-rows."
 
 
 class Pairs:
     """Base prompts (the ones that are edited), their donors, and the answer that each should give.
 
+    An answer is text, a token id, or a list of either, whose probabilities add.
     The span "source" is where the two differ and "target" is the last token, unless `source`,
     `donor_source` or `target` give the text to use. `columns` adds entries for a metric to read.
     """
@@ -43,75 +48,137 @@ class Pairs:
         given = dict(zip((*ANSWERS, *SPANS), (base_answer, donor_answer, source, donor_source, target), strict=True))
         given = {**(columns or {}), **{k: v for k, v in given.items() if v is not None}, "base": bases, "donor": donor}
         table = {name: one_each(name, entries, len(bases)) for name, entries in given.items()}
-        records = [(f"Pairs, row {i + 1}", {name: table[name][i] for name in table}) for i in range(len(bases))]
-        self._fill(records, example_ids(ids, len(bases)), prepend_bos)
+        names = example_ids(ids, len(bases))
+        maker = _RowMaker(Tally(), Origin())
+
+        def pair(i: int) -> tuple[Row, Row]:
+            return maker.rows({name: table[name][i] for name in table}, names[i], f"Pairs, row {i + 1}")
+
+        self._fill(each_row(pair, range(len(bases))), prepend_bos)
+        maker.tally.warn(len(bases))
 
     @classmethod
-    def read(cls, path: str | PathLike[str], *, prepend_bos: bool | None = None) -> Pairs:
-        """Read CSV, TSV, JSON or JSON Lines with the columns base, donor, base_answer and donor_answer."""
-        records = [
-            (where, _from_file(record, where)) for where, record in read_table(path, ("base", "donor", *ANSWERS))
-        ]
+    def read(
+        cls,
+        path: Any,
+        *,
+        prepend_bos: bool | None = None,
+        rename: Mapping[str, str] | None = None,
+        drop_bad_rows: bool = False,
+    ) -> Pairs:
+        """Read a DataFrame, or a file of CSV, TSV, JSON, JSON Lines or Parquet.
+
+        The columns are base, donor and, where the metric needs them, base_answer and donor_answer. Other
+        circuit tools' names are known too, and `rename={"their column": "base"}` gives any other. A column
+        whose name ends in _id or _idx holds token ids. With `drop_bad_rows`, rows that can't be read are
+        left out with a warning. A pair's id is its row's number.
+        """
+        table = PairTable(path, rename)
+        maker = _RowMaker(table.tally, Origin(table.layout.taken))
+
+        def pair(numbered: tuple[int, tuple[str, dict[str, Any]]]) -> tuple[Row, Row]:
+            number, (where, record) = numbered
+            return maker.rows(table.record(record, where), str(number), where)
+
+        records = enumerate(table.table.rows(), 1)
+        rows = usable_rows(pair, records) if drop_bad_rows else each_row(pair, records, DROP_BAD_ROWS)
+        if line := table.description():
+            say(line)
+        table.tally.warn(len(table.table.records))
         pairs = cls.__new__(cls)
-        pairs._fill(records, example_ids(None, len(records)), prepend_bos)
+        pairs._fill(rows, prepend_bos)
         return pairs
 
-    def _fill(self, records: list[tuple[str, dict[str, Any]]], ids: list[str], prepend_bos: bool | None) -> None:
-        rows = [_rows(record, name, where) for (where, record), name in zip(records, ids, strict=True)]
+    def _fill(self, rows: list[tuple[Row, Row]], prepend_bos: bool | None) -> None:
         self.base = Prompts([base for base, _ in rows], prepend_bos=prepend_bos)
         self.donor = Prompts([donor for _, donor in rows], prepend_bos=prepend_bos)
+
+    def aligned(self, model: Any) -> Pairs:
+        """The pairs whose base and donor, and whose spans, have as many tokens under this model or tokenizer.
+
+        They keep their ids, and one warning counts the others.
+        """
+        return lined_up(self, model, ("prompt", "source", "target"))
 
     def __len__(self) -> int:
         return len(self.base)
 
-    def __getitem__(self, which: int | slice | Iterable[int]) -> Pairs:
-        """Some of the pairs. They keep their ids."""
-        chosen, pairs = indices(which, len(self)), copy.copy(self)
-        pairs.base, pairs.donor = self.base[chosen], self.donor[chosen]
+    def __getitem__(self, which: Which) -> Pairs:
+        """Some of the pairs, by their numbers, a slice or a mask. They keep their ids."""
+        chosen = indices(which, len(self))
+        pairs = copy.copy(self)
+        pairs.base = self.base[chosen]
+        pairs.donor = self.donor[chosen]
         return pairs
 
     def __repr__(self) -> str:
         return f"Pairs({len(self)} pairs, the first base {brief(self.base.rows[0].content)})"
 
 
-def _from_file(record: dict[str, Any], where: str) -> dict[str, Any]:
-    """In a file, a number is text, and a cell may hold chat messages as JSON."""
-    record = dict(record)
-    for name in (*ANSWERS, *SPANS):
-        entry = record.get(name)
-        if isinstance(entry, int | float) and not isinstance(entry, bool):
-            record[name] = str(entry)
-        elif entry is not None and not isinstance(entry, str):
-            raise InputError(f'{where}: "{name}" holds {brief(entry)}. Give text.')
-    if any("\xa0" in entry for entry in record.values() if isinstance(entry, str)):
-        warn(f"{where}: found a no-break space, which gives other tokens than a space. It is kept as typed.")
-    for name in ("base", "donor"):
-        if isinstance(record[name], str) and record[name].startswith('[{"'):
-            record[name] = _messages(record[name])
-    return record
+def lined_up(pairs: Pairs, model: Any, parts: Iterable[str]) -> Pairs:
+    """The pairs in which these spans, or the whole "prompt", have as many tokens in the base as in the donor."""
+    encoder = Encoder(getattr(model, "tokenizer", model), prepend_bos=False)
+    return pairs[usable_rows(partial(_if_lined_up, pairs, encoder, tuple(parts)), range(len(pairs)))]
 
 
-def _messages(text: str) -> Any:
-    try:
-        found = json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    return found if all(isinstance(part, dict) and "role" in part for part in found) else text
+def _if_lined_up(pairs: Pairs, encoder: Encoder, parts: Iterable[str], index: int) -> int:
+    (base,) = pairs.base[index].encode(encoder)
+    (donor,) = pairs.donor[index].encode(encoder)
+    for part in parts:
+        if (ours := _length(base, part)) != (theirs := _length(donor, part)):
+            raise InputError(f"{base.where}: the {part} has {ours} token(s) in the base and {theirs} in the donor.")
+    return index
 
 
-def _rows(record: dict[str, Any], name: str, where: str) -> tuple[Row, Row]:
-    record = _move_space(record, where)
-    base, donor = checked(record["base"], where), checked(record["donor"], where)
-    if base == donor:
-        raise InputError(f"{where}: the base and the donor are both {brief(base)}. Change a word in one of them.")
-    source, donor_source, target = (record.get(span) or None for span in SPANS)
-    columns = {key: entry for key, entry in record.items() if key not in ("base", "donor", *SPANS)}
-    if donor_source is None and isinstance(source, str) and isinstance(base, str) and isinstance(donor, str):
-        donor_source = _counterpart(base, donor, source)
-    return (
-        Row(base, name, where, {"source": source, "target": target}, columns, contrast=donor),
-        Row(donor, name, where, {"source": donor_source or source, "target": target}, columns, contrast=base),
-    )
+def _length(example: Example, part: str) -> int:
+    return len(example.tokens if part == "prompt" else example.spans.get(part, ()))
+
+
+@dataclass(frozen=True)
+class _RowMaker:
+    """Makes the rows of one table, which share their warnings."""
+
+    tally: Tally
+    origin: Origin
+
+    def rows(self, record: dict[str, Any], name: str, where: str) -> tuple[Row, Row]:
+        record = self._with_space_moved(record, where)
+        base = checked(record["base"], where)
+        donor = checked(record["donor"], where)
+        if base == donor:
+            raise InputError(f"{where}: the base and the donor are both {brief(base)}. Change a word in one of them.")
+        source, donor_source, target = (record.get(span) or None for span in SPANS)
+        columns = {key: entry for key, entry in record.items() if key not in ("base", "donor", *SPANS)}
+        if donor_source is None and isinstance(source, str) and isinstance(base, str) and isinstance(donor, str):
+            donor_source = _counterpart(base, donor, source)
+        row = partial(Row, id=name, where=where, columns=columns, origin=self.origin)
+        return (
+            row(base, spans={"source": source, "target": target}, contrast=donor),
+            row(donor, spans={"source": donor_source or source, "target": target}, contrast=base),
+        )
+
+    def _with_space_moved(self, record: dict[str, Any], where: str) -> dict[str, Any]:
+        """Tokenizers join a space to the word after it, so a prompt's last space belongs to its answer."""
+        prompts = {name: record[name] for name in ("base", "donor")}
+        if not all(isinstance(text, str) and text.endswith(" ") for text in prompts.values()):
+            return record
+        answers = {name: record[name] for name in ANSWERS if name in record}
+        if not answers or not all(map(_starts_with_a_letter, answers.values())):
+            return record
+        self.tally.add(
+            where, "the prompts end in a space, which would fuse with the answer. It was moved to the answers."
+        )
+        shorter = {name: text[:-1] for name, text in prompts.items()}
+        return record | shorter | {name: _spaced(entry) for name, entry in answers.items()}
+
+
+def _starts_with_a_letter(entry: Any) -> bool:
+    answers = entry if isinstance(entry, list) else [entry]
+    return all(isinstance(answer, str) and answer[:1].isalpha() for answer in answers)
+
+
+def _spaced(entry: str | list[str]) -> str | list[str]:
+    return " " + entry if isinstance(entry, str) else [" " + answer for answer in entry]
 
 
 def _counterpart(base: str, donor: str, source: str) -> tuple[int, int] | None:
@@ -120,16 +187,3 @@ def _counterpart(base: str, donor: str, source: str) -> tuple[int, int] | None:
     if found and donor.startswith(before) and donor.endswith(after) and len(donor) > len(before) + len(after):
         return len(before), len(donor) - len(after)
     return None
-
-
-def _move_space(record: dict[str, Any], where: str) -> dict[str, Any]:
-    """Tokenizers join a space to the word after it, so a prompt's last space belongs to its answer."""
-    texts: list[Any] = [record.get(name) for name in ("base", "donor", *ANSWERS)]
-    if not all(isinstance(text, str) and text for text in texts):
-        return record
-    base, donor, *answers = texts
-    if not (base.endswith(" ") and donor.endswith(" ") and all(answer[0].isalpha() for answer in answers)):
-        return record
-    warn(f"{where}: the prompts end in a space, which would fuse with the answer. It was moved to the answers.")
-    moved = {name: " " + answer for name, answer in zip(ANSWERS, answers, strict=True)}
-    return {**record, "base": base[:-1], "donor": donor[:-1], **moved}

@@ -11,6 +11,7 @@ from typing import Any
 from mechplan.core.chat import render_chat
 from mechplan.core.encoder import Encoder, Offsets, Tokens
 from mechplan.core.errors import InputError, brief
+from mechplan.core.faults import Origin, each_row
 from mechplan.core.selection import Which, indices
 from mechplan.core.tokens import Example, common_prefix, covering
 
@@ -25,6 +26,7 @@ class Row:
     spans: Mapping[str, Any] = field(default_factory=dict)
     columns: Mapping[str, Any] = field(default_factory=dict)
     contrast: Any = None
+    origin: Origin | None = None
 
     def _identity(self) -> list[Any]:
         return [self.content, self.id, self.spans, self.columns, self.contrast]
@@ -77,7 +79,7 @@ class Prompts:
     def encode(self, encoder: Encoder) -> tuple[Example, ...]:
         if self.prepend_bos is not None:
             encoder = Encoder(encoder.tokenizer, self.prepend_bos)
-        return tuple(_example(row, encoder) for row in self.rows)
+        return tuple(each_row(lambda row: _example(row, encoder), self.rows))
 
 
 def as_list(given: Any) -> list[Any]:
@@ -141,7 +143,7 @@ def _example(row: Row, encoder: Encoder) -> Example:
     for name, mark in row.spans.items():
         if mark is not None:
             spans[name] = covering(offsets, *_characters(text, name, mark, row.where))
-    return Example(row.id, row.where, tokens, spans, row.columns, encoder, text, offsets)
+    return Example(row.id, row.where, tokens, spans, row.columns, encoder, text, offsets, row.origin)
 
 
 def _characters(text: str | None, name: str, mark: Any, where: str) -> tuple[int, int]:

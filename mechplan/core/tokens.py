@@ -8,8 +8,10 @@ from functools import cached_property
 from numbers import Integral
 from typing import Any
 
+from mechplan.core.answer_cells import answers_in
 from mechplan.core.encoder import Encoder, Offsets, Tokens
 from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.faults import Origin
 from mechplan.core.positions import Span
 
 ENDING = 200  # characters
@@ -35,6 +37,7 @@ class Example:
     encoder: Encoder
     text: str | None = None
     offsets: Offsets = ()
+    origin: Origin | None = None
     _known: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def _identity(self) -> list[Any]:
@@ -52,37 +55,58 @@ class Example:
 
     def column(self, name: str) -> Any:
         if name not in self.columns:
-            raise InputError(f'{self.where}: there is no column "{name}". Its columns are {sorted(self.columns)}.')
+            raise InputError(
+                f'{self.where}: there is no column "{name}". Its columns are {sorted(self.columns)}. '
+                "Add or rename one, or use a metric that needs none, such as kl."
+            )
         return self.columns[name]
 
+    def given(self, name: str) -> Sequence[Any]:
+        """A column's answers, each as text, a token id or a list of ids."""
+        return answers_in(self.column(name), name, self.where)
+
     def answers(self, name: str) -> list[Tokens]:
-        """The tokens of a column's answers: text, a token id, or a list of either."""
+        """The tokens of a column's answers."""
         if name not in self._known:
-            entry = self.column(name)
-            entries = [entry] if isinstance(entry, str | Integral) else entry
-            if not isinstance(entries, Sequence) or not entries:
-                raise InputError(f'{self.where}: "{name}" holds {brief(entry)}. Give an answer, or a list of them.')
-            self._known[name] = [self._answer(answer, name) for answer in entries]
+            self._known[name] = [self.tokenised(answer) for answer in self.given(name)]
+            if self.origin is None and (fusing := self.fusing(name)):
+                warn(self.fusing_words(fusing))  # a table's rows get one warning between them
         return self._known[name]
 
-    def _answer(self, answer: Any, name: str) -> Tokens:
+    def tokenised(self, answer: Any) -> Tokens:
         if isinstance(answer, Integral):
             return (int(answer),)
-        if not answer or not isinstance(answer, Sequence):
-            raise InputError(f'{self.where}: "{name}" holds {brief(answer)}. Give the text that should come next.')
         if not isinstance(answer, str):
             return tuple(int(token) for token in answer)
+        return self._after_prompt(answer) or self.encoder.bare(answer, self.where)[0]
+
+    def answer_words(self, answer: Tokens) -> list[str]:
+        """Each of an answer's tokens as text."""
+        return [self.encoder.decode_after(self.tokens[-4:] + answer[:i], [token]) for i, token in enumerate(answer)]
+
+    def fusing(self, name: str) -> str | None:
+        """The first of a column's answers that would run into the prompt's last word."""
+        texts = [answer for answer in self.given(name) if isinstance(answer, str) and self.text]
+        last = (self.text or "")[-1:]
+        if len(texts) > 1 and last.isdigit():  # a set of digits, such as years after their century, is meant to
+            texts = [text for text in texts if not text.isdigit()]
+        return next((x for x in texts if (_is_letter(last) and _is_letter(x[0])) or not self._after_prompt(x)), None)
+
+    def fusing_words(self, answer: str) -> str:
+        return (
+            f"{self.where}: the answer {brief(answer)} would fuse with the prompt's last word "
+            f"({(self.text or '')[-12:]!r}). It is scored as typed. A space belongs at the start of the answer."
+        )
+
+    def _after_prompt(self, answer: str) -> Tokens:
+        """The answer's tokens as they follow the prompt's, or none if it would change those."""
         if self.text is None:
-            return self.encoder.bare(answer, self.where)[0]
-        ending, before = self._ending
-        together, _ = self.encoder.bare(ending + answer, self.where)
-        apart = len(together) > len(before) and together[: len(before)] == before
-        if not apart or (_is_letter(self.text[-1:]) and _is_letter(answer[:1])):
-            warn(
-                f"{self.where}: the answer {brief(answer)} would fuse with the prompt's last word "
-                f"({self.text[-12:]!r}). It is scored as typed. A space belongs at the start of the answer."
-            )
-        return together[len(before) :] if apart else self.encoder.bare(answer, self.where)[0]
+            return ()
+        if ("after", answer) not in self._known:
+            ending, before = self._ending
+            together, _ = self.encoder.bare(ending + answer, self.where)
+            self._known["after", answer] = together[len(before) :] if together[: len(before)] == before else ()
+        return self._known["after", answer]
 
     @cached_property
     def _ending(self) -> tuple[str, Tokens]:

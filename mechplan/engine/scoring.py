@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Float, Int
 
 from mechplan.core.errors import InputError, brief
-from mechplan.core.metrics import Metric, Sampling
+from mechplan.core.metrics import Answers, Metric, Sampling
 from mechplan.engine.execute import execute
 from mechplan.engine.executors.blocks import Block
 from mechplan.engine.planning.chunks import Pending
@@ -68,11 +68,12 @@ class _Copies:
 
 
 def _scored(request: Request, metric: Metric, block: Block) -> Scores:
+    values = [_totals(request, block, read, value) for read, value in zip(metric.reads, block.values, strict=True)]
     if (fn := metric.on_blocks) is not None:
-        returned = fn(*block.values)
+        returned = fn(*values)
         numbers = _numbers(metric, returned, (len(block.runs),))
     else:
-        returned = [metric.fn(*values) for values in zip(*block.values, strict=True)]
+        returned = [metric.fn(*own) for own in zip(*values, strict=True)]
         numbers = _each_number(metric, returned)
     if numbers is None or not np.isfinite(numbers).all():
         cell = 0 if numbers is None else int(np.isfinite(numbers).argmin())
@@ -81,6 +82,10 @@ def _scored(request: Request, metric: Metric, block: Block) -> Scores:
         each = f" for each of the block's {len(block.runs)} examples" if metric.batched else ""
         raise InputError(f'{where}: the metric "{metric.name}" returned {shown}. Return one finite number{each}.')
     return Scores(block.runs, block.examples, numbers)
+
+
+def _totals(request: Request, block: Block, read: Any, value: Any) -> Any:
+    return read.totals(value, map(request.example, block.runs, block.examples)) if isinstance(read, Answers) else value
 
 
 def _each_number(metric: Metric, returned: Sequence[Any]) -> Float[np.ndarray, "cell"] | None:

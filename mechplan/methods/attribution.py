@@ -135,8 +135,13 @@ def _contrasted_columns(paired: Paired) -> tuple[str, ...]:
 def _contrast(example: Example, columns: Sequence[str]) -> tuple[Tokens, tuple[int, int], bool]:
     """What two answers share, the tokens at which they part, and whether both end there."""
     options = [option for name in columns for option in example.answers(name)]
-    shared = common_prefix(*options) if len(options) == 2 else 0
-    if len(options) != 2 or shared == min(map(len, options)):
+    if len(options) != 2:
+        raise InputError(
+            f"{example.where}: found {len(options)} answers. Direct attribution splits a difference of two logits, "
+            'and the probability of a set of answers is no sum of parts. Give two, or use method="patching".'
+        )
+    shared = common_prefix(*options)
+    if shared == min(map(len, options)):
         found = brief([example.column(name) for name in columns])
         raise InputError(f"{example.where}: found the answers {found}. Give two, neither the start of the other.")
     first, second = options

@@ -18,12 +18,12 @@ from jaxtyping import Float
 from mechplan.core.edges import Circuit, EdgeGraph
 from mechplan.core.edits import patch
 from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.metrics import Metric
+from mechplan.core.metrics import Metric, kl, takes_either_sign
 from mechplan.core.pairs import Pairs
 from mechplan.core.report import Report
 from mechplan.core.result import FEW_EXAMPLES, SMALLEST_GAP, Result
 from mechplan.core.runtime import Runtime
-from mechplan.core.sites import head
+from mechplan.core.sites import Source, head
 from mechplan.core.stats import Bootstrap, Estimate
 from mechplan.core.store.files import write_json
 from mechplan.core.store.folder import Out
@@ -32,12 +32,14 @@ from mechplan.methods.analysis import analysis
 from mechplan.methods.attribution import estimated
 from mechplan.methods.estimates import Figures, Paired, checked_steps, picked
 from mechplan.methods.patching import Head, head_names, split_pairs
+from mechplan.methods.task import is_clear
 
 THRESHOLD = 0.95
 CHECKED_HEADS = 26
 OTHER_HEADS = 8
 RANDOM_DRAWS = 4
 RESOLUTION = 0.02  # of the circuit's size
+FLAT_AT_BASE = "KL from the base has no gradient at the base, so one step scores every edge 0. Take 2 or more."
 
 
 def discover_circuit(
@@ -55,19 +57,22 @@ def discover_circuit(
     """Find the fewest edges whose faithfulness reaches `threshold`, and test them on held-out pairs.
 
     Faithfulness is (circuit - empty) / (full - empty), where an edge outside the circuit carries the donor's
-    value. `steps` is as in `score_edges`. `out` also gets the circuit, as circuit.json.
+    value. `steps` is as in `score_edges`. `out` also gets the circuit, as circuit.json. On a `metric` of
+    your own, either the base or the donor may score higher.
     """
     if not isinstance(threshold, Real) or not 0 < threshold <= 1:
         raise InputError(f"The threshold is a faithfulness above 0 and at most 1: found {brief(threshold)}.")
     settings = {"threshold": float(threshold), "steps": checked_steps(steps), "seed": seed}
     paired, graph = edges.paired_with_edges(model, pairs, metric, seed, runtime)
     halves = _halves(paired)
+    if steps == 1 and _is_flat_at_base(paired):
+        warn(FLAT_AT_BASE)
     settings |= {"metric": paired.metric.name, "prepend_bos": paired.base.examples[0].encoder.prepend_bos}  # type: ignore[dict-item]
     with analysis("discover", model, [paired.base, paired.donor, paired.metric], settings, out, runtime) as work:
         paired = replace(paired, folder=work.folder)
         choosing, held_out = (paired.subset(half) for half in halves)
         found = Discovery(graph, paired, choosing, held_out, threshold, steps, _gap(paired))
-        if found.gap.low > 0 or force:
+        if found.can_do_task or force:
             _choose(found)
             _test(found)
             _check_heads(found)
@@ -96,10 +101,19 @@ class Discovery:
     taken: int = 0  # how many of the strongest edges the circuit was pruned from
     circuit: Circuit = field(default_factory=lambda: np.arange(0))
     heads: list[Head] = field(default_factory=list)
+    mlps: list[int] = field(default_factory=list)
     checked: int = 0  # of the heads; the rest of the exactly patched ones are controls
     chosen_faithfulness: float = np.nan
     figures: dict[str, Estimate] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
+
+    @property
+    def either_sign(self) -> bool:
+        return takes_either_sign(self.everyone.metric)
+
+    @property
+    def can_do_task(self) -> bool:
+        return is_clear(self.gap, self.either_sign)
 
     def strongest(self, count: int) -> Circuit:
         return self.graph.pruned(self.ranking[:count])
@@ -115,6 +129,13 @@ def _halves(paired: Paired) -> list[np.ndarray]:
     if len(halves[1]) < FEW_EXAMPLES:
         warn(f"Intervals from {len(halves[1])} held-out pair(s) are unreliable. Use at least {2 * FEW_EXAMPLES} pairs.")
     return halves
+
+
+def _is_flat_at_base(paired: Paired) -> bool:
+    if paired.metric.fn is not kl(paired.base).fn or not isinstance(reference := paired.metric.reads[-1], Source):
+        return False
+    tokens = [[example.tokens for example in run.examples] for run in (paired.base, reference.run)]
+    return tokens[0] == tokens[1] and not reference.run.placed
 
 
 def _gap(paired: Paired) -> Estimate:
@@ -140,7 +161,9 @@ def _choose(found: Discovery) -> None:
 
     found.taken, found.chosen_faithfulness = fewest(faithfulness, len(graph), found.threshold)
     found.circuit = found.strongest(found.taken)
-    found.heads = _ranked_heads(graph, found.circuit, found.scores)
+    senders = _ranked_senders(graph, found.circuit, found.scores)
+    found.heads = [(int(layer), int(one)) for layer, _, one in (name.partition(".") for name in senders) if one]
+    found.mlps = [int(name.removeprefix("mlp ")) for name in senders if name.startswith("mlp ")]
     names = [" -> ".join(graph.names(edge)) for edge in found.circuit]
     title = f"The circuit's edges, estimated by {edges.method_name(found.steps)}"
     changes = picked(pieces, edges.ENDS + found.circuit)
@@ -167,12 +190,11 @@ def _doublings(total: int) -> list[int]:
     return [*(2**power for power in range((total - 1).bit_length())), total]
 
 
-def _ranked_heads(graph: EdgeGraph, circuit: Circuit, scores: Float[np.ndarray, "edge"]) -> list[Head]:
-    """The circuit's heads, by the total absolute score of the edges that they send along."""
+def _ranked_senders(graph: EdgeGraph, circuit: Circuit, scores: Float[np.ndarray, "edge"]) -> list[str]:
+    """The circuit's senders, by the total absolute score of the edges that they send along."""
     senders = graph.ends[0][circuit]
-    strength = np.bincount(senders, np.abs(scores[circuit]), len(graph.senders))[graph.head_senders]
-    inside = np.argwhere(np.isin(graph.head_senders, senders)).tolist()
-    return sorted(((layer, one) for layer, one in inside), key=lambda one: -strength[one])
+    strength = np.bincount(senders, np.abs(scores[circuit]), len(graph.senders))
+    return [graph.senders[sender] for sender in sorted(set(senders.tolist()), key=lambda one: (-strength[one], one))]
 
 
 def _test(found: Discovery) -> None:

@@ -12,6 +12,7 @@ from mechplan.core.stats import Bootstrap, Estimate, with_intervals
 from mechplan.methods.edges import method_name
 from mechplan.methods.handoff_report import attention_parts, pairs_table
 from mechplan.methods.patching import head_names
+from mechplan.methods.task import first_pair_table, unclear_words
 from mechplan.views.circuit import circuit_figure, estimates_figure
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ FORMAT_VERSION = 1
 DRAWN_EDGES = 80
 DRAWN_HEADS = 12
 PRINTED_HEADS = 10
+NAMED_PARTS = 12
 _KEYS = {"circuit": "faithfulness", "random": "random_faithfulness", "shuffled": "shuffled_faithfulness"}
 _UNMEASURED = Estimate(np.nan, np.nan, np.nan)
 
@@ -30,6 +32,7 @@ def summary(found: Discovery) -> dict[str, Any]:
     return {
         "verdict": found.verdict,
         "heads": found.heads,
+        "mlps": found.mlps,
         "edges": len(found.circuit),
         "total_edges": len(found.graph),
         "chosen_faithfulness": found.chosen_faithfulness,
@@ -51,6 +54,7 @@ def circuit_record(found: Discovery) -> dict[str, Any]:
         "threshold": found.threshold,
         **with_intervals({"faithfulness": found.figures["circuit"]}),
         "heads": found.heads,
+        "mlps": found.mlps,
         "edges": [
             {**dict(zip(("sender", "receiver"), graph.names(edge), strict=True)), "score": score, "interval": bounds}
             for edge, score, *bounds in scores
@@ -60,10 +64,7 @@ def circuit_record(found: Discovery) -> dict[str, Any]:
 
 def finding(found: Discovery) -> str:
     if not found.results:
-        return (
-            f"Cannot do task: the donor's score minus the base's is {found.gap}, which is not clearly above 0, "
-            "so no circuit was looked for."
-        )
+        return f"Cannot do task: {unclear_words(found.gap, found.either_sign)}, so no circuit was looked for."
     size, total, figures = len(found.circuit), len(found.graph), found.figures
     words = (
         f"{size:,} of {total:,} edges ({size / total:.1%}) have faithfulness {figures['circuit']} on "
@@ -73,7 +74,7 @@ def finding(found: Discovery) -> str:
         words = f"No circuit that is clearly better than a random one: {words}"
     elif figures["circuit"].high < found.threshold:
         words += f" That is below the {found.threshold:g} at which they were chosen."
-    return words + ("" if found.gap.low > 0 else " The model fails the task's check, so these figures may be noise.")
+    return words + ("" if found.can_do_task else " The model fails the task's check, so these figures may be noise.")
 
 
 def parts(found: Discovery) -> Iterator[Any]:
@@ -87,6 +88,7 @@ def parts(found: Discovery) -> Iterator[Any]:
         yield from _head_parts(found)
         yield from attention_parts(found.held_out.base, found.heads[:DRAWN_HEADS])
     yield views.heading("The prompts")
+    yield first_pair_table(everyone.base, everyone.donor, everyone.metric)
     yield pairs_table(everyone.base, everyone.donor)
 
 
@@ -104,6 +106,13 @@ def _circuit_parts(found: Discovery) -> Iterator[Any]:
     )
     rows = [(*graph.names(edge), format(scores.at(number), ".3f")) for number, edge in enumerate(drawn)]
     yield views.table(["sender", "receiver", f"{method} estimate"], rows, fold=which)
+    yield views.table(["In the circuit", "strongest first"], _members(found), console=True)
+
+
+def _members(found: Discovery) -> Iterator[tuple[str, str]]:
+    for kind, names in (("Heads", head_names(found.heads)), ("MLPs", list(map(str, found.mlps)))):
+        more = f" and {len(names) - NAMED_PARTS} more" * (len(names) > NAMED_PARTS)
+        yield kind, (", ".join(names[:NAMED_PARTS]) or "none") + more
 
 
 def _faithfulness_parts(found: Discovery) -> Iterator[Any]:

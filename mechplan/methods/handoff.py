@@ -18,7 +18,8 @@ from jaxtyping import Float, Int
 
 from mechplan.core.edits import patch
 from mechplan.core.errors import warn
-from mechplan.core.metrics import Metric, logit_diff
+from mechplan.core.faults import counted
+from mechplan.core.metrics import Metric, logit_diff, prob_diff, takes_either_sign
 from mechplan.core.pairs import Pairs
 from mechplan.core.report import Report
 from mechplan.core.result import Result, check_contrast
@@ -40,6 +41,7 @@ from mechplan.methods.handoff_heads import (
     smallest_enough,
 )
 from mechplan.methods.patching import Align, Head, chosen_layers, paired_runs, split_pairs
+from mechplan.methods.task import is_clear
 
 SPANS = ("source", "target")
 
@@ -60,7 +62,8 @@ def find_handoff(
     """Find the layer from which the target holds what the source held, and the heads that move it.
 
     Given `heads`, nothing is chosen and all pairs are reported. `head_layers` sets where heads are
-    looked for. `force` goes on past the verdict "cannot do task".
+    looked for. `force` goes on past the verdict "cannot do task". On a `metric` of your own, either
+    the base or the donor may score higher.
     """
     search = HandoffSearch.of(model, pairs, metric, align, seed, runtime)
     given = None if heads is None else checked_heads(search.base, heads)
@@ -68,7 +71,9 @@ def find_handoff(
     settings = {"heads": given, "head_layers": layers, "metric": search.metric.name, "align": align, "seed": seed}
     settings["prepend_bos"] = search.base.examples[0].encoder.prepend_bos
     with analysis("handoff", model, [search.base, search.donor, search.metric], settings, out, runtime) as work:
-        found = replace(search, folder=work.folder).run(given, layers, force)
+        found = replace(search, folder=work.folder, either_sign=takes_either_sign(search.metric)).run(
+            given, layers, force
+        )
         summary = {**handoff_report.summary(found), "forced": force}
         title = f"Handoff in {work.model_name}"
         return work.report(title, handoff_report.finding(found), summary, handoff_report.parts(found), found.results)
@@ -92,6 +97,10 @@ class Handoff:
     curves: dict[str, Estimate] = field(default_factory=dict)
     results: dict[str, Result] = field(default_factory=dict)
 
+    @property
+    def can_do_task(self) -> bool:
+        return is_clear(self.gap, self.search.either_sign)
+
     def peak_layer(self, span: str, pairs: Int[np.ndarray, "pair"] | slice = slice(None)) -> int:
         """Where patching the source, or the target, does most on these pairs."""
         effects = changes(self.results["residual"])[SPANS.index(span)][:, pairs].mean(-1) * np.sign(self.gap.value)
@@ -114,6 +123,7 @@ class HandoffSearch:
     align: Align
     seed: int
     folder: Folder = Folder()
+    either_sign: bool = False
 
     @classmethod
     def of(
@@ -123,7 +133,8 @@ class HandoffSearch:
         metric = metric or logit_diff()
         base.edit(patch(resid(0, name), donor, align=align) for name in SPANS).check(*metric.reads)
         if both := [one.where for one in base.examples if set(one.spans["source"]) & set(one.spans["target"])]:
-            warn(f"{both[0]}: the source and the target share a token, so patching one patches the other.")
+            words = "the source and the target share a token, so patching one patches the other."
+            warn(f"{both[0]}: {words}{counted(len(both), len(base))}")
         return cls(pairs, base, donor, metric, align, seed)
 
     @property
@@ -145,7 +156,7 @@ class HandoffSearch:
 
     def run(self, heads: list[Head] | None, head_layers: list[int] | None, force: bool) -> Handoff:
         found = self.try_task()
-        if found.gap.low > 0 or force:
+        if found.can_do_task or force:
             check_contrast(found.results["base"].values.values, found.results["donor"].values.values)
             self.find_layer(found)
             self.find_heads(found, heads, head_layers, found.layer)
@@ -159,10 +170,12 @@ class HandoffSearch:
         runs = {"base": self.base, "donor": self.donor}
         results = {name: run.measure(self.metric, out=self.folder, seed=self.seed) for name, run in runs.items()}
         base, donor = (result.values.values for result in results.values())
-        own_answers = self.metric.name == logit_diff().name
-        right = ((base < 0) / 2 + (donor > 0) / 2) if own_answers else donor > base
         bootstrap = Bootstrap(len(base), self.seed)
-        return Handoff(self, bootstrap.mean(donor - base), bootstrap.mean(right), results=results)
+        gap = bootstrap.mean(donor - base)
+        own_answers = self.metric.name in (logit_diff().name, prob_diff().name)
+        sign = -1 if self.either_sign and gap.value < 0 else 1
+        right = ((base < 0) / 2 + (donor > 0) / 2) if own_answers else sign * (donor - base) > 0
+        return Handoff(self, gap, bootstrap.mean(right), results=results)
 
     def find_layer(self, found: Handoff, only: Container[int] | None = None) -> None:
         def variant(name: str, layer: int) -> Any:

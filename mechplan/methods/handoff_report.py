@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from mechplan import views
+from mechplan.core.errors import brief
 from mechplan.core.sites import pattern
 from mechplan.core.stats import Estimate, with_intervals
 from mechplan.engine.run import Run
 from mechplan.methods.patching import Head, head_names
+from mechplan.methods.task import first_pair_table, unclear_words
 
 if TYPE_CHECKING:
     from mechplan.methods.handoff import Handoff
@@ -45,7 +47,7 @@ def summary(found: Handoff) -> dict[str, Any]:
 def finding(found: Handoff) -> str:
     if found.verdict == "cannot do task":
         return (
-            f"Cannot do task: the donor's score minus the base's is {found.gap}, which is not clearly above 0 "
+            f"Cannot do task: {unclear_words(found.gap, found.search.either_sign)} "
             f"(accuracy {found.accuracy}), so nothing was patched."
         )
     source, target = (found.results["residual"].estimate.at(i) for i in (0, 1))
@@ -59,7 +61,7 @@ def finding(found: Handoff) -> str:
             f"Handoff at layer {found.layer}: patching the target there gives {target.at(found.layer)} of the effect, "
             f"and the source {source.at(found.layer)}."
         )
-    doubt = "" if found.gap.low > 0 else " The model fails the task's check, so these figures may be noise."
+    doubt = "" if found.can_do_task else " The model fails the task's check, so these figures may be noise."
     return f"{words} {heads_finding(found)}".strip() + doubt
 
 
@@ -90,6 +92,7 @@ def parts(found: Handoff) -> Iterator[Any]:
         yield from tested_parts(found, recovery_curve(found))
         yield from attention_parts(found.search.base, found.heads, int(found.reported[0]))
     yield views.heading("The prompts")
+    yield first_pair_table(found.search.base, found.search.donor, found.search.metric)
     yield pairs_table(found.search.base, found.search.donor)
 
 
@@ -188,9 +191,8 @@ def pairs_table(base: Run, donor: Run) -> Any:
             "".join(one.words[p] for p in one.spans[name])
             for one, name in ((ours, "source"), (theirs, "source"), (ours, "target"))
         ]
-        answers = " / ".join(
-            str(ours.columns[name]) for name in ("base_answer", "donor_answer") if name in ours.columns
-        )
+        entries = [ours.columns[name] for name in ("base_answer", "donor_answer") if name in ours.columns]
+        answers = " / ".join(entry if isinstance(entry, str) else brief(entry) for entry in entries)
         texts = [one.text or "".join(one.words) for one in (ours, theirs)]
         rows.append((ours.id, *texts, f"{spans[0]!r} / {spans[1]!r}", repr(spans[2]), answers))
     header = ["pair", "base", "donor", "source", "target", "answers"]

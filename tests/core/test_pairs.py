@@ -79,7 +79,7 @@ BAD = {
     "short.csv": (as_csv([HEADER, ["a", "b", " c"]]), 'row 1: "donor_answer" is missing'),
     "comma.csv": (",".join(HEADER) + "\na, b,a, c, x, y", "row 1: found 6 cells"),
     "quote.csv": (",".join(HEADER) + '\n"a,b,c,d\ne,f,g,h', "quote is not closed"),
-    "header.csv": ("clean,corrupt\na,b", "lacks the columns base"),
+    "header.csv": ("one,other\na,b", "lacks the columns base"),
     "twice.csv": (as_csv([[*HEADER, "Base"]]), "twice"),
     "none.csv": (as_csv([HEADER]), "no rows"),
     "empty.csv": ("", "is empty"),

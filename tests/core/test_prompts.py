@@ -73,9 +73,9 @@ def test_an_answer_after_a_long_prompt_is_tokenised_as_with_all_of_it():
 
 
 def test_an_answer_without_its_space_warns_and_names_the_row():
-    example = encode(mp.Pairs(["gave it to"], ["gave them to"], ["Mary"], [" John"]).base)
+    example = encode(mp.Prompts(["gave it to"], columns={"base_answer": ["Mary"], "donor_answer": [" John"]}))
     assert len(example.answers("donor_answer")[0]) == 1
-    with pytest.warns(mp.MechplanWarning, match="row 1: the answer 'Mary' would fuse"):
+    with pytest.warns(mp.MechplanWarning, match="Prompt 1: the answer 'Mary' would fuse"):
         example.answers("base_answer")
 
 

@@ -15,9 +15,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.errors import InputError, brief
+from mechplan.core.faults import DROP_UNALIGNED, each_row
 from mechplan.core.metrics import Answers, Column, Metric
 from mechplan.core.sites import FINAL, LOGITS, Site, Source, final, logits
-from mechplan.core.tokens import Tokens
+from mechplan.core.tokens import Example, Tokens
 from mechplan.engine.executors.prefixed import Prefixed, can_reuse
 from mechplan.engine.gradients.scoring import Finals, Line, Scorer, lines_of
 from mechplan.engine.models.wiring import Spot, Watchers, Wiring
@@ -30,8 +31,7 @@ Found = tuple[Sequence[int], Float[np.ndarray, "pair ..."]]  # some pairs' numbe
 NEIGHBOURS = 16  # pairs change places only among these, or within a batch, so that saved pieces fill in turn
 
 
-def check_pairs(base: Run, donor: Run, metric: Metric) -> None:
-    """Refuse, before any long work, what a batch can't run."""
+def check_metric(metric: Metric) -> None:
     if not isinstance(metric, Metric):
         raise InputError(f"Found {brief(metric)} as the metric. Give a Metric, such as logit_diff().")
     for read in metric.reads:
@@ -40,13 +40,22 @@ def check_pairs(base: Run, donor: Run, metric: Metric) -> None:
                 f'Edges and gradients need a metric of the logits, and "{metric.name}" reads {brief(read)}. '
                 "Use one such as logit_diff(), log_prob() or kl(), or patch exactly with patch_paths."
             )
-    for ours, theirs in zip(base.examples, donor.examples, strict=True):
-        if len(ours.tokens) != len(theirs.tokens):
-            raise InputError(
-                f"{ours.where}: the base has {len(ours.tokens)} tokens and the donor {len(theirs.tokens)}, and "
-                "edges and gradients compare them position by position. Use words of equal length."
-            )
+
+
+def check_pairs(base: Run, donor: Run, metric: Metric) -> None:
+    """Refuse, before any long work, what a batch can't run."""
+    check_metric(metric)
+    each_row(_check_lengths, zip(base.examples, donor.examples, strict=True), DROP_UNALIGNED)
     base.check(final(), *metric.reads)
+
+
+def _check_lengths(pair: tuple[Example, Example]) -> None:
+    ours, theirs = pair
+    if len(ours.tokens) != len(theirs.tokens):
+        raise InputError(
+            f"{ours.where}: the base has {len(ours.tokens)} tokens and the donor {len(theirs.tokens)}, and "
+            "edges and gradients compare them position by position. Use words of equal length."
+        )
 
 
 def in_batches(

@@ -148,6 +148,8 @@ class _Answers:
 
     def __init__(self, run: Run, read: Answers, ends: Sequence[Ends]):
         self.adapter = run.session.adapter
+        self.read = read
+        self.examples = run.examples
         each = [_terms(example, read, own) for example, own in zip(run.examples, ends, strict=True)]
         self.shapes = [len(answers) for answers in each]
         self.starts = [0, *accumulate(self.shapes)]
@@ -162,7 +164,11 @@ class _Answers:
         kinds = [[term for term in self.terms if term.normalised == normalised] for normalised in (False, True)]
         values = torch.cat([self._values(finals, terms) for terms in kinds if terms]).to(device)
         scores = torch.nn.functional.pad(values, (0, 1))[self.sums].sum(1)
-        return [scores[torch.tensor([range(*self.starts[n : n + 2]) for n in block])] for block in blocks]
+        return [self._block(scores, block) for block in blocks]
+
+    def _block(self, scores: Float[Tensor, "answer"], block: Sequence[int]) -> Tensor:
+        own = scores[torch.tensor([range(*self.starts[n : n + 2]) for n in block])]
+        return self.read.totals(own, (self.examples[n] for n in block))
 
     def _values(self, finals: Finals, terms: Sequence[_Term]) -> Float[Tensor, "term"]:
         rows = {place: row for row, place in enumerate(dict.fromkeys(term.place for term in terms))}

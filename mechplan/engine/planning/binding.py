@@ -35,6 +35,7 @@ from mechplan.engine.planning.jobs import (
 )
 from mechplan.engine.planning.lines import Resolver
 from mechplan.engine.planning.ragged import Ragged, ranges
+from mechplan.engine.readings import look_at_answers
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -67,6 +68,7 @@ def bind(runs: Sequence[Run], reads: Sequence[Readable]) -> Request:
     for lacking, own in zip(absent, wanted, strict=True):
         for read in filter(None, map(read_of, own)):
             lacking |= read.absent
+    look_at_answers(runs[0], reads)
     return Request(jobs, wanted, list(binder.jobs.values()), list(binder.resolver.twins), absent)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.faults import DROP_UNALIGNED, counted
 from mechplan.core.tokens import Example
 from mechplan.engine.models.survey import Point
 from mechplan.engine.planning.jobs import ByExample, Lines, Mask, Read
@@ -63,7 +64,11 @@ def check_feed(edit: Edit, point: Point, prompts: Lines, positions: Ragged, feed
     uneven = np.flatnonzero(~absent & (counts != feed.positions.counts))
     if len(uneven) and edit.align != "last":
         index = int(uneven[0])
-        raise _uneven(edit, prompts.examples[index], _partner(feed, index), counts[index], feed.positions.counts[index])
+        example = prompts.examples[index]
+        other = _partner(feed, index)
+        error = _uneven(edit, example, other, counts[index], feed.positions.counts[index])
+        can_drop = other.origin is not None and other.id == example.id and len(uneven) < len(counts)
+        raise InputError(f"{error}{counted(len(uneven), len(counts))}" + (f" {DROP_UNALIGNED}" if can_drop else ""))
     # A shorter source's first token, lined up with a later one.
     for index in uneven[(feed.positions.first(-1) == 0)[uneven] & (counts > feed.positions.counts)[uneven]].tolist():
         if _partner(feed, index).id != prompts.examples[index].id:
