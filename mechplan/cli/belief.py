@@ -31,6 +31,7 @@ def belief(
     questioned: Annotated[int, typer.Option(min=0, help="Ask all 38 questions of this many decisions.")] = 30,
     max_cuts: Annotated[int, typer.Option(min=1, help="Ask them after at most this many sentences.")] = 80,
     preset: options.Preset = "auto",
+    template_options: options.TemplateOptions = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -49,6 +50,7 @@ def belief(
     chosen: dict[str, Any] = {"trajectories": trajectories, "max_steps": max_steps, "max_tokens": max_tokens}
     chosen |= {"temperature": temperature, "layer": layer, "l2": l2, "questioned": questioned, "max_cuts": max_cuts}
     chosen |= {"calibrate": calibrate, "preset": preset, "seed": seed}
+    chosen |= options.parse_template_options(template_options)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "belief", grid.rows, model, chosen, *loading.naming)
     from mechplan.studies.belief import study_belief

@@ -20,6 +20,7 @@ def discover(
     drop_bad_rows: pair_options.DropBadRows = False,
     prepend_bos: options.PrependBos = None,
     force: options.Force = False,
+    template_options: options.TemplateOptions = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -34,7 +35,8 @@ def discover(
     if not 0 < threshold <= 1:
         raise InputError(f"--threshold: found {threshold}. Give a faithfulness above 0 and at most 1, such as 0.95.")
     runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
-    task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos)
+    chat = options.parse_template_options(template_options)
+    task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos, **chat)
     task.check_gradients(steps)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     inputs = [task.pairs, model, threshold, steps, prepend_bos, seed, *loading.naming, *task.identity]

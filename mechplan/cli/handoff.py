@@ -22,6 +22,7 @@ def handoff(
     drop_bad_rows: pair_options.DropBadRows = False,
     prepend_bos: options.PrependBos = None,
     force: options.Force = False,
+    template_options: options.TemplateOptions = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -35,7 +36,8 @@ def handoff(
     """Find the layer at which information moves to a later position, and the heads that carry it."""
     chosen = {"heads": options.parse_heads(heads), "head_layers": options.parse_layers(head_layers, "--head-layers")}
     runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
-    task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos)
+    chat = options.parse_template_options(template_options)
+    task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos, **chat)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     inputs = [task.pairs, model, chosen, align, prepend_bos, seed, *loading.naming, *task.identity]
     out = options.folder(out, "handoff", *inputs)

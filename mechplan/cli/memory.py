@@ -29,6 +29,7 @@ def memory(
     endpoint_model: agents.EndpointModel = None,
     endpoint_tokens: agents.EndpointTokens = 256,
     cache: agents.Cache = True,
+    template_options: options.TemplateOptions = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -54,6 +55,7 @@ def memory(
     if selector == "llm":
         chosen["select"] = study.LLMSelector(server)
     runtime = mp.Runtime(memory_gb=memory_gb)
+    chosen |= options.parse_template_options(template_options)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "memory", runs, model, chosen, bundle, encoder, seed, *loading.naming)
     similarity = study.Similarity(encoder)  # first, so that a missing extra is reported before a download

@@ -1,5 +1,6 @@
 """The options and steps that every command shares. Nothing here imports torch until a command runs."""
 
+import json
 import os
 import re
 import tempfile
@@ -10,7 +11,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import mechplan as mp
-from mechplan.core.errors import InputError
+from mechplan.core.errors import InputError, brief
 
 GPT2 = "openai-community/gpt2"
 
@@ -61,6 +62,10 @@ Preset = Annotated[
     Literal["auto", "harmony", "think", "chat"], typer.Option(help="How the model opens and ends its reasoning.")
 ]
 PrependBos = Annotated[bool | None, typer.Option("--bos/--no-bos", help="Override the model's use of a first token.")]
+TemplateOptions = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help='For the chat template, as in {"enable_thinking": false, "date": "2025-03-04"}.'),
+]
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,21 @@ def folder(out: Path | None, command: str, *inputs: Any) -> Path:
 
 def show(report: Any, out: Path) -> None:
     typer.echo(f"{report!r}\n\nReport: {out / 'report.html'}")
+
+
+def parse_template_options(text: str | None) -> dict[str, Any]:
+    """As a keyword argument. Without the flag there is none, so a default folder's name is as it was."""
+    from mechplan.core.templates import checked_options, recorded
+
+    try:
+        given = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise InputError(
+            f"--template-options: found {brief(text)}. Give a JSON object, as in '{{\"enable_thinking\": false}}'."
+        )
+    return recorded(checked_options(given, "--template-options"))
 
 
 def parse_heads(text: str | None) -> list[tuple[int, int]] | None:

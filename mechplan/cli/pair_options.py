@@ -48,29 +48,44 @@ class Task:
     pairs: Any
     metric: Any
     drops: bool
+    template_options: Any = None
 
     @classmethod
     def read(
-        cls, path: Path | None, metric: str | None, rename: Sequence[str] | None, drops: bool, prepend_bos: bool | None
+        cls,
+        path: Path | None,
+        metric: str | None,
+        rename: Sequence[str] | None,
+        drops: bool,
+        prepend_bos: bool | None,
+        template_options: Any = None,
     ) -> "Task":
         renames = parse_renames(rename or ())
         if path is None and (renames or drops):
             raise InputError(f"{'--rename' if renames else '--drop-bad-rows'} is for a file of pairs. Give one.")
+        if path is None and template_options:
+            raise InputError("--template-options is for a file of pairs that are chat messages. Give one.")
         name = metric or METRICS[0]
         if name not in METRICS and not name.rpartition(":")[0].endswith(".py"):
             raise InputError(f'--metric: found "{name}". Give {", ".join(METRICS)}, or FILE.py:NAME for your own.')
-        pairs = path and mp.Pairs.read(path, prepend_bos=prepend_bos, rename=renames, drop_bad_rows=drops)
+        pairs = path and mp.Pairs.read(
+            path, prepend_bos=prepend_bos, rename=renames, drop_bad_rows=drops, template_options=template_options
+        )
         columns = list(pairs.base.rows[0].columns) if pairs else EXAMPLE_COLUMNS
         chosen = _built_in(name, columns) if name in METRICS else _users_metric(name)
         if name != "kl":
             _check_columns(name, chosen, columns, str(path or "The example"))
-        return cls(pairs, chosen, drops)
+        return cls(pairs, chosen, drops, template_options)
 
     @property
     def identity(self) -> list[Any]:
         """What a default folder's name follows from, beside the pairs. The defaults add nothing to it."""
         is_default = getattr(self.metric, "fn", None) is mp.logit_diff().fn and self.metric.name == mp.logit_diff().name
-        return [self.metric] * (not is_default) + ["drop"] * self.drops
+        return (
+            [self.metric] * (not is_default)
+            + ["drop"] * self.drops
+            + [self.template_options] * bool(self.template_options)
+        )
 
     def check_gradients(self, steps: int) -> None:
         from mechplan.engine.gradients.passes import check_metric

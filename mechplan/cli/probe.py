@@ -33,6 +33,7 @@ def probe(
     endpoint_model: agents.EndpointModel = None,
     endpoint_tokens: agents.EndpointTokens = 256,
     cache: agents.Cache = True,
+    template_options: options.TemplateOptions = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -49,6 +50,7 @@ def probe(
     chosen |= {"k": k or [5], "cap": cap or [16384]}
     chosen |= {"labels": memory.Annotator(server, cache) if server else labels, "distillation": distillation}
     runtime = mp.Runtime(memory_gb=memory_gb)
+    chosen |= options.parse_template_options(template_options)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "probe", runs, model, chosen, encoder, seed, *loading.naming)
     similarity = memory.Similarity(encoder) if "retrieved" in contexts else None

@@ -32,6 +32,7 @@ def reasoning(
     max_steps: Annotated[int, typer.Option(min=1, help="Moves in a game.")] = 8,
     max_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a sampled response.")] = 1024,
     temperature: Annotated[float, typer.Option(min=0, help="For sampled responses.")] = 0.7,
+    template_options: options.TemplateOptions = None,
     seed: options.Seed = 0,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -59,6 +60,7 @@ def reasoning(
     from mechplan.studies.reasoning import read_decisions, study_reasoning
 
     given = None if traces is None else read_decisions(traces)
+    settings |= options.parse_template_options(template_options)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "reasoning", given, model, settings, *loading.naming)
     report = study_reasoning(options.load(loading), given, **settings, out=out, runtime=runtime)

@@ -1,65 +1,122 @@
-"""Chat messages as the text that a model reads."""
+"""Chat messages as the text that a model reads.
 
-import json
+1. The messages go to the model's template as they are, which gives exactly `apply_chat_template`'s text.
+2. A marked copy shows whether the template prints every message and every tool call.
+3. If it doesn't, or refuses them, they are rewritten as little as will do, and a warning says how.
+"""
+
+from __future__ import annotations
+
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mechplan.core.errors import InputError, brief
+from mechplan.core.encoder import Rendered
+from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.messages import Message, Turns, alternating, as_text, calls_as_text, checked_messages, rewritings
+from mechplan.core.templates import Options, applied, template_text
 
-Message = Mapping[str, Any]
-
-
-def message_text(message: Message) -> str:
-    """A message's content and its tool calls. Many templates drop the calls or fail on null content."""
-    content = message.get("content") or ""
-    if isinstance(content, list):
-        content = "\n".join(_part_text(part) for part in content)
-    calls = [call.get("function", call) for call in message.get("tool_calls") or []]
-    lines = [f"Tool call: {call.get('name')}({_as_text(call.get('arguments', ''))})" for call in calls]
-    return "\n".join(filter(None, [_as_text(content), *lines]))
+_MARK = re.compile(r"qzx\d+xzq")
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Message], where: str = "The prompt") -> str:
+def render_chat(
+    tokenizer: Any, messages: Sequence[Message], where: str = "The prompt", options: Options | None = None
+) -> Rendered:
     """The messages through the tokenizer's template, ready for the assistant to speak or go on."""
-    if not getattr(tokenizer, "chat_template", None):
+    options = options or {}
+    if not template_text(tokenizer, options):
         raise InputError(f"{where} is a list of chat messages, and this model has no chat template. Give plain text.")
-    turns = [_turn(message, where) for message in messages]
-    going_on = turns[-1]["role"] == "assistant"
-    problem = "it leaves out a message"
-    for attempt in (turns, _alternating(turns)):
+    problems = []
+    for turns, changes in rewritings(checked_messages(messages, where)):
         try:
-            text = tokenizer.apply_chat_template(
-                attempt, tokenize=False, add_generation_prompt=not going_on, continue_final_message=going_on
-            )
+            text = _whole_text(tokenizer, turns, options)
+        except _Unfit as fault:
+            problems.append(str(fault))
+        except Exception as error:  # a template may raise anything
+            problems.append(f"refuses the messages as they are ({brief(str(error), 100)})")
+        else:
+            if changes:  # with no row's name, so that it is shown once
+                warn(
+                    f"This model's chat template {problems[0]}. So that all of them reach it, {', and '.join(changes)}."
+                )
+            return Rendered(text)
+    raise InputError(f"{where}: the model's chat template {problems[0]}. Check their roles, or give plain text.")
+
+
+class _Unfit(Exception):
+    """Its text says what a template does to the messages."""
+
+
+def _whole_text(tokenizer: Any, turns: Turns, options: Options) -> str:
+    marks = _Marks()
+    shown = set(_MARK.findall(applied(tokenizer, [marks.on_message(turn) for turn in turns], options)))
+    for mark, what in marks.made.items():
+        if mark not in shown:
+            raise _Unfit(f"leaves out {what}")
+    text = applied(tokenizer, turns, options)
+    if _prints_python(tokenizer, turns, options, text):
+        raise _Unfit("prints a message's null content, or its list of parts, as Python does")
+    return text
+
+
+def _prints_python(tokenizer: Any, turns: Turns, options: Options, text: str) -> bool:
+    contents = [turn.get("content", "") for turn in turns]
+    if any(isinstance(content, list) and content and str(content) in text for content in contents):
+        return True
+    if None not in contents or "None" not in text:
+        return False
+    emptied = [{**turn, "content": turn.get("content") or ""} for turn in turns]
+    return text.count("None") > applied(tokenizer, emptied, options).count("None")
+
+
+class _Marks:
+    """Puts a word of its own in each part of a message. The part's own words might be printed for another reason."""
+
+    def __init__(self) -> None:
+        self.made: dict[str, str] = {}
+
+    def new(self, what: str) -> str:
+        mark = f"qzx{len(self.made)}xzq"
+        self.made[mark] = what
+        return mark
+
+    def on_message(self, message: Message) -> Message:
+        marked = dict(message)
+        content = message.get("content")
+        what = f'a message in the role "{message["role"]}"'
+        if isinstance(content, list):
+            marked["content"] = [self._on_part(part, self.new(what)) for part in content]
+        elif content:
+            marked["content"] = as_text(content) + self.new(what)
+        if message.get("tool_calls"):
+            marked["tool_calls"] = [self._on_call(call) for call in message["tool_calls"]]
+        return marked
+
+    def _on_part(self, part: Any, mark: str) -> Any:
+        """A part with no text, such as an image, stays unmarked, and so counts as left out."""
+        is_text = isinstance(part, Mapping) and isinstance(part.get("text"), str)
+        return {**part, "text": part["text"] + mark} if is_text else part
+
+    def _on_call(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
+        function = dict(call.get("function", call))
+        function["name"] = f"{function.get('name')}{self.new('a tool call')}"
+        if arguments := function.get("arguments"):
+            mark = self.new("a tool call's arguments")
+            is_mapping = isinstance(arguments, Mapping)
+            function["arguments"] = {**arguments, mark: mark} if is_mapping else as_text(arguments) + mark
+        return {**call, "function": function} if "function" in call else function
+
+
+def render_as_released(tokenizer: Any, messages: Sequence[Message], where: str, date: str) -> str:
+    """As version 0.1.0 did on that date, for what it saved. Its text also got the model's first token."""
+    turns = calls_as_text(checked_messages(messages, where))
+    problem = "it leaves out a message"
+    for attempt in (turns, alternating(turns)):
+        try:
+            text = applied(tokenizer, attempt, {"date": date})
         except Exception as error:  # a template may raise anything
             problem = str(error)
             continue
         if all(turn["content"].strip() in text for turn in attempt if turn["role"] == "tool"):
-            return str(text)
+            return text
     raise InputError(f"{where}: the model's chat template refuses these messages ({problem}). Check their roles.")
-
-
-def _turn(message: Message, where: str) -> dict[str, str]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f'{where}: a chat message needs a "role" and "content": found {brief(message)}.')
-    return {"role": message["role"], "content": message_text(message)}
-
-
-def _alternating(turns: list[dict[str, str]]) -> list[dict[str, str]]:
-    """For templates with no tool role: results are the user's, and one speaker's turns are joined."""
-    joined: list[dict[str, str]] = []
-    for turn in turns:
-        if turn["role"] == "tool":
-            turn = {"role": "user", "content": f"Tool result: {turn['content']}"}
-        if joined and joined[-1]["role"] == turn["role"]:
-            turn = {"role": turn["role"], "content": f"{joined.pop()['content']}\n\n{turn['content']}"}
-        joined.append(turn)
-    return joined
-
-
-def _part_text(part: Any) -> str:
-    return _as_text(part["text"] if isinstance(part, Mapping) and "text" in part else part)
-
-
-def _as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -32,6 +32,13 @@ def reads_text(tokenizer: Any) -> bool:
     return any(not _NO_WORD.fullmatch(token) or (token.strip("▁") and token not in added) for token in ordinary)
 
 
+class Rendered(str):
+    """Text that begins as a chat template wrote it. The template has said whether there is a first token."""
+
+    def __add__(self, more: str) -> Rendered:
+        return Rendered(str(self) + more)
+
+
 @dataclass(frozen=True)
 class Encoder:
     """A model's tokenizer, and whether text gets its first token."""
@@ -43,9 +50,14 @@ class Encoder:
         """The tokens, and the characters that each covers."""
         tokens, offsets = self.bare(text, where)
         first = self.tokenizer.bos_token_id
-        if self.prepend_bos and first is not None and tokens[:1] != (first,):
+        if self.prepend_bos and first is not None and tokens[:1] != (first,) and not isinstance(text, Rendered):
             return (first, *tokens), ((0, 0), *offsets)
         return tokens, offsets
+
+    def giving(self, tokens: Tokens) -> Encoder:
+        """The encoder that gives these tokens from their text, even where that is no longer `Rendered`."""
+        first = self.tokenizer.bos_token_id
+        return self if first is None or tokens[:1] == (first,) else Encoder(self.tokenizer, False)
 
     def bare(self, text: str, where: str) -> tuple[Tokens, Offsets]:
         if not reads_text(self.tokenizer):

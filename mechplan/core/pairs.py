@@ -15,6 +15,7 @@ from mechplan.core.pair_columns import ANSWERS, SPANS
 from mechplan.core.pair_files import PairTable
 from mechplan.core.prompts import Prompts, Row, as_list, checked, example_ids, one_each
 from mechplan.core.selection import Which, indices
+from mechplan.core.templates import Options
 from mechplan.core.tokens import Example
 
 DROP_BAD_ROWS = "To leave them out, use drop_bad_rows=True or --drop-bad-rows."
@@ -26,6 +27,7 @@ class Pairs:
     An answer is text, a token id, or a list of either, whose probabilities add.
     The span "source" is where the two differ and "target" is the last token, unless `source`,
     `donor_source` or `target` give the text to use. `columns` adds entries for a metric to read.
+    `prepend_bos` and `template_options` are as in `Prompts`.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Pairs:
         ids: Iterable[Any] | None = None,
         columns: Mapping[str, Iterable[Any]] | None = None,
         prepend_bos: bool | None = None,
+        template_options: Options | None = None,
     ):
         bases = as_list(base)
         if not bases:
@@ -54,7 +57,7 @@ class Pairs:
         def pair(i: int) -> tuple[Row, Row]:
             return maker.rows({name: table[name][i] for name in table}, names[i], f"Pairs, row {i + 1}")
 
-        self._fill(each_row(pair, range(len(bases))), prepend_bos)
+        self._fill(each_row(pair, range(len(bases))), prepend_bos, template_options)
         maker.tally.warn(len(bases))
 
     @classmethod
@@ -65,6 +68,7 @@ class Pairs:
         prepend_bos: bool | None = None,
         rename: Mapping[str, str] | None = None,
         drop_bad_rows: bool = False,
+        template_options: Options | None = None,
     ) -> Pairs:
         """Read a DataFrame, or a file of CSV, TSV, JSON, JSON Lines or Parquet.
 
@@ -86,12 +90,12 @@ class Pairs:
             say(line)
         table.tally.warn(len(table.table.records))
         pairs = cls.__new__(cls)
-        pairs._fill(rows, prepend_bos)
+        pairs._fill(rows, prepend_bos, template_options)
         return pairs
 
-    def _fill(self, rows: list[tuple[Row, Row]], prepend_bos: bool | None) -> None:
-        self.base = Prompts([base for base, _ in rows], prepend_bos=prepend_bos)
-        self.donor = Prompts([donor for _, donor in rows], prepend_bos=prepend_bos)
+    def _fill(self, rows: list[tuple[Row, Row]], prepend_bos: bool | None, options: Options | None) -> None:
+        self.base = Prompts([base for base, _ in rows], prepend_bos=prepend_bos, template_options=options)
+        self.donor = Prompts([donor for _, donor in rows], prepend_bos=prepend_bos, template_options=options)
 
     def aligned(self, model: Any) -> Pairs:
         """The pairs whose base and donor, and whose spans, have as many tokens under this model or tokenizer.

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
-from mechplan.core.chat import render_chat
-from mechplan.core.encoder import Encoder, Offsets, Tokens
+from mechplan.core.chat import render_as_released, render_chat
+from mechplan.core.encoder import Encoder, Offsets, Rendered, Tokens
 from mechplan.core.errors import InputError, brief
 from mechplan.core.faults import Origin, each_row
 from mechplan.core.selection import Which, indices
+from mechplan.core.templates import Options, checked_options, options_used
 from mechplan.core.tokens import Example, common_prefix, covering
+
+Render = Callable[[Any, str], str]  # chat messages and their name, as text
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Prompts:
     A span is text (its last occurrence) or a `(start, stop)` range of characters, or of tokens for
     token ids. Give one for all prompts or a list. The span "target" is the last token unless given.
     `prepend_bos` overrides the model's convention for a first token.
+
+    Chat messages give the ids of the tokenizer's `apply_chat_template`, which gets the `template_options`:
+    `{"enable_thinking": False, "tools": [...]}`. Among them, "date" is the day that a template takes for today.
     """
 
     def __init__(
@@ -48,30 +56,26 @@ class Prompts:
         spans: Mapping[str, Any] | None = None,
         columns: Mapping[str, Iterable[Any]] | None = None,
         prepend_bos: bool | None = None,
+        template_options: Options | None = None,
     ):
         contents = as_list(prompts)
         if not contents:
             raise InputError("There are no prompts. Give at least one.")
         self.prepend_bos = prepend_bos
-        if all(isinstance(content, Row) for content in contents):
-            self.rows: tuple[Row, ...] = tuple(contents)
-            return
-        count = len(contents)
-        names = example_ids(ids, count)
-        marks = {name: _spans_for(name, given, count) for name, given in (spans or {}).items()}
-        table = {name: one_each(name, given, count) for name, given in (columns or {}).items()}
-        wheres = [f"Prompt {i + 1}" if ids is None else f"Prompt {names[i]}" for i in range(count)]
-        self.rows = tuple(
-            Row(checked(contents[i], wheres[i]), names[i], wheres[i], _entries(marks, i), _entries(table, i))
-            for i in range(count)
-        )
+        are_rows = all(isinstance(content, Row) for content in contents)
+        self.rows: tuple[Row, ...] = tuple(contents if are_rows else _rows(contents, ids, spans or {}, columns or {}))
+        self._options = checked_options(template_options)  # private, or it would rename released runs' folders
+        if self._options and not any(map(_is_chat, self.rows)):
+            raise InputError("There are template options, and no prompt is a list of chat messages. Leave them out.")
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, which: Which) -> Prompts:
         """Some of the prompts, by number, slice, list of numbers or mask. They keep their ids."""
-        return Prompts([self.rows[i] for i in indices(which, len(self))], prepend_bos=self.prepend_bos)
+        chosen = copy.copy(self)
+        chosen.rows = tuple(self.rows[i] for i in indices(which, len(self)))
+        return chosen
 
     def __repr__(self) -> str:
         return f"Prompts({len(self)} prompts, the first {brief(self.rows[0].content)})"
@@ -79,7 +83,35 @@ class Prompts:
     def encode(self, encoder: Encoder) -> tuple[Example, ...]:
         if self.prepend_bos is not None:
             encoder = Encoder(encoder.tokenizer, self.prepend_bos)
-        return tuple(each_row(lambda row: _example(row, encoder), self.rows))
+        used = options_used(encoder.tokenizer, self._options) if any(map(_is_chat, self.rows)) else {}
+        return tuple(each_row(partial(self._encoded, encoder, used), self.rows))
+
+    def _encoded(self, encoder: Encoder, used: Options, row: Row) -> Example:
+        def render(messages: Any, where: str) -> str:
+            text = render_chat(encoder.tokenizer, messages, where, self._options)
+            return str(text) if self.prepend_bos else text  # as plain text, it gets the first token
+
+        example = _example(row, encoder, render)
+        if not _is_chat(row):
+            return example
+        released = None if self._options else partial(_as_released, row, encoder)
+        return replace(example, template_options=used, as_released=released)
+
+
+def _rows(
+    contents: list[Any], ids: Iterable[Any] | None, spans: Mapping[str, Any], columns: Mapping[str, Iterable[Any]]
+) -> Iterable[Row]:
+    count = len(contents)
+    names = example_ids(ids, count)
+    marks = {name: _spans_for(name, given, count) for name, given in spans.items()}
+    table = {name: one_each(name, given, count) for name, given in columns.items()}
+    for i, content in enumerate(contents):
+        where = f"Prompt {i + 1}" if ids is None else f"Prompt {names[i]}"
+        yield Row(checked(content, where), names[i], where, _entries(marks, i), _entries(table, i))
+
+
+def _is_chat(row: Row) -> bool:
+    return isinstance(row.content, list)
 
 
 def as_list(given: Any) -> list[Any]:
@@ -126,23 +158,29 @@ def _entries(table: Mapping[str, list[Any]], index: int) -> dict[str, Any]:
     return {name: entries[index] for name, entries in table.items()}
 
 
-def _tokenise(content: Any, encoder: Encoder, where: str) -> tuple[str | None, Tokens, Offsets]:
+def _tokenise(content: Any, encoder: Encoder, render: Render, where: str) -> tuple[str | None, Tokens, Offsets]:
     if isinstance(content, tuple):
         return None, content, tuple((i, i + 1) for i in range(len(content)))
-    text = content if isinstance(content, str) else render_chat(encoder.tokenizer, content, where)
+    text = content if isinstance(content, str) else render(content, where)
     return text, *encoder.encode(text, where)
 
 
-def _example(row: Row, encoder: Encoder) -> Example:
-    text, tokens, offsets = _tokenise(row.content, encoder, row.where)
+def _as_released(row: Row, encoder: Encoder, date: str) -> Example:
+    return _example(row, encoder, partial(render_as_released, encoder.tokenizer, date=date))
+
+
+def _example(row: Row, encoder: Encoder, render: Render) -> Example:
+    text, tokens, offsets = _tokenise(row.content, encoder, render, row.where)
     if not tokens:
         raise InputError(f"{row.where}: {brief(text)} gives no tokens. Write a longer prompt.")
     spans: dict[str, Sequence[int]] = {"target": (len(tokens) - 1,)}
     if row.contrast is not None:
-        spans["source"] = _difference(tokens, _tokenise(row.contrast, encoder, row.where)[1], row.where)
+        spans["source"] = _difference(tokens, _tokenise(row.contrast, encoder, render, row.where)[1], row.where)
     for name, mark in row.spans.items():
         if mark is not None:
             spans[name] = covering(offsets, *_characters(text, name, mark, row.where))
+    if isinstance(text, Rendered):
+        encoder = encoder.giving(tokens)
     return Example(row.id, row.where, tokens, spans, row.columns, encoder, text, offsets, row.origin)
 
 

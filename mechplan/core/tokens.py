@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Integral
@@ -13,6 +13,7 @@ from mechplan.core.encoder import Encoder, Offsets, Tokens
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.faults import Origin
 from mechplan.core.positions import Span
+from mechplan.core.templates import recorded
 
 ENDING = 200  # characters
 
@@ -25,9 +26,18 @@ def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
     return next((i for i in range(shortest) if first[i] != second[i]), shortest)
 
 
+def how_encoded(examples: Sequence[Example]) -> dict[str, Any]:
+    """For a result's provenance or an analysis's settings."""
+    used = next((example.template_options for example in examples if example.template_options), {})
+    return {"prepend_bos": examples[0].encoder.prepend_bos, **recorded(used)}
+
+
 @dataclass(frozen=True, eq=False)
 class Example:
-    """One prompt, tokenised: `spans` holds token indices, and `offsets` each token's characters."""
+    """One prompt, tokenised: `spans` holds token indices, and `offsets` each token's characters.
+
+    Chat messages also have the template's options, and a way to get the example that version 0.1.0 made on a date.
+    """
 
     id: str
     where: str
@@ -38,6 +48,8 @@ class Example:
     text: str | None = None
     offsets: Offsets = ()
     origin: Origin | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    as_released: Callable[[str], Example] | None = field(default=None, repr=False)
     _known: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def _identity(self) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -200,4 +201,9 @@ def _branched(example: Example, at: Position, more: str) -> Example:
     kept = common_prefix(example.tokens, tokens)
     spans = {name: left for name, held in example.spans.items() if (left := tuple(p for p in held if p < kept))}
     spans["target"] = (len(tokens) - 1,)
-    return replace(example, tokens=tokens, spans=spans, text=text, offsets=offsets, _known={})
+    released = example.as_released and partial(_branched_as_released, example.as_released, at, more)
+    return replace(example, tokens=tokens, spans=spans, text=text, offsets=offsets, as_released=released, _known={})
+
+
+def _branched_as_released(as_released: Callable[[str], Example], at: Position, more: str, date: str) -> Example:
+    return _branched(as_released(date), at, more)

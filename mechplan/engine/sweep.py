@@ -19,6 +19,7 @@ from mechplan.core.report import Report
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.sites import resid
 from mechplan.core.store.folder import Folder, Out, open_folder
+from mechplan.core.tokens import how_encoded
 from mechplan.engine import noise
 from mechplan.engine.saved_scores import Scorer
 
@@ -95,7 +96,7 @@ def provenance(run: Run, metric: Metric | None, seed: int, executors: Iterable[s
     """Where a result's numbers come from."""
     facts = {
         **run.session.adapter.describe(),
-        "prepend_bos": run.examples[0].encoder.prepend_bos,
+        **how_encoded(run.examples),
         "executor": "+".join(sorted(executors)),
         "seed": seed,
         "versions": versions(),

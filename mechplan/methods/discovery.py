@@ -27,6 +27,7 @@ from mechplan.core.sites import Source, head
 from mechplan.core.stats import Bootstrap, Estimate
 from mechplan.core.store.files import write_json
 from mechplan.core.store.folder import Out
+from mechplan.core.tokens import how_encoded
 from mechplan.methods import discovery_report, edges
 from mechplan.methods.analysis import analysis
 from mechplan.methods.attribution import estimated
@@ -67,7 +68,7 @@ def discover_circuit(
     halves = _halves(paired)
     if steps == 1 and _is_flat_at_base(paired):
         warn(FLAT_AT_BASE)
-    settings |= {"metric": paired.metric.name, "prepend_bos": paired.base.examples[0].encoder.prepend_bos}  # type: ignore[dict-item]
+    settings |= {"metric": paired.metric.name, **how_encoded(paired.base.examples)}  # type: ignore[dict-item]
     with analysis("discover", model, [paired.base, paired.donor, paired.metric], settings, out, runtime) as work:
         paired = replace(paired, folder=work.folder)
         choosing, held_out = (paired.subset(half) for half in halves)

@@ -27,6 +27,7 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.sites import resid
 from mechplan.core.stats import Bootstrap, Estimate
 from mechplan.core.store.folder import Folder, Out
+from mechplan.core.tokens import how_encoded
 from mechplan.engine.run import Run
 from mechplan.methods import handoff_report
 from mechplan.methods.analysis import analysis
@@ -69,7 +70,7 @@ def find_handoff(
     given = None if heads is None else checked_heads(search.base, heads)
     layers = None if head_layers is None else chosen_layers(search.base, head_layers)
     settings = {"heads": given, "head_layers": layers, "metric": search.metric.name, "align": align, "seed": seed}
-    settings["prepend_bos"] = search.base.examples[0].encoder.prepend_bos
+    settings |= how_encoded(search.base.examples)
     with analysis("handoff", model, [search.base, search.donor, search.metric], settings, out, runtime) as work:
         found = replace(search, folder=work.folder, either_sign=takes_either_sign(search.metric)).run(
             given, layers, force

@@ -28,7 +28,7 @@ def test_noise_is_gaussian_and_independent_between_places(tiny_model):
     rows = torch.cat([*added(run, mp.resid(1), 3), *added(run, mp.resid(2), 3), *added(run, mp.resid(1), 3, seed=1)])
     assert stats.kstest(rows.flatten(), "norm", (0, 3)).pvalue > 0.01
     assert torch.pdist(rows).min() > 8  # 24 is usual
-    assert not torch.cat(added(run, mp.resid(1), 0)).any()
+    assert torch.cat(added(run, mp.resid(1), 0)).abs().max() < 1e-5  # the two passes may round differently
 
 
 @given(st.lists(st.integers(0, 2), min_size=1, unique=True), st.sampled_from(EXECUTORS), st.integers(-5, -1))

@@ -20,10 +20,10 @@ _SIMPLE = (str, bytes, int, float, complex, type(None), range, slice, PurePath, 
 
 
 def fingerprint(value: Any) -> str:
-    return _Digests().of(value)
+    return Digests().of(value)
 
 
-class _Digests:
+class Digests:
     """Remembers each object, so that shared ones cost nothing and cycles end."""
 
     def __init__(self) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mechplan.core.errors import InputError
+from mechplan.core.store import corrected
 from mechplan.core.store.arrays import as_safetensors, mapped_arrays
 from mechplan.core.store.files import check_version, parse_json, plain, read_versioned, write_atomic, write_json
 from mechplan.core.store.fingerprint import fingerprint
@@ -87,7 +88,7 @@ def open_folder(out: Out, identity: Mapping[str, Any]) -> Iterator[Folder]:
     except OSError as error:
         raise InputError(f"{path} can't be written to ({error.strerror}). Choose a writable folder.") from None
     try:
-        _claim(path, {name: fingerprint([part]) for name, part in identity.items()})
+        _claim(path, identity)
         for draft in path.glob("pieces/.*.tmp"):
             draft.unlink()
         yield Folder(path)
@@ -95,17 +96,22 @@ def open_folder(out: Out, identity: Mapping[str, Any]) -> Iterator[Folder]:
         lock.release()
 
 
-def _claim(path: Path, identity: dict[str, str]) -> None:
+def _claim(path: Path, parts: Mapping[str, Any]) -> None:
+    identity = {name: fingerprint([part]) for name, part in parts.items()}
     record = path / "run.json"
     work = [name for name in OUTPUTS if (path / name).exists()]
     if work and not record.exists():
         raise InputError(f"{path} holds {work[0]} from something else. Choose another folder, or empty this one.")
     held = read_versioned(record, FORMAT_VERSION).get("identity", {}) if record.exists() else {}
+    differing = {name: parts.get(name) for name in held if held[name] != identity.get(name)}
+    if work and differing and corrected.has_other_tokens(path, held, differing):
+        corrected.set_aside(path, [*OUTPUTS, "results", "probes.safetensors", "decisions.jsonl"])
+        work = []
     if not work:  # a run that was refused before it began has no claim
         write_json(record, {"format_version": FORMAT_VERSION, "identity": identity})
         return
     # A setting that a later release adds is absent from an earlier release's record.
-    if changed := sorted(name for name in held if held[name] != identity.get(name)):
+    if changed := sorted(differing):
         # The dtype is part of the model, and its default has changed. It is part of a folder's default name too.
         hint = (
             f" If only the dtype differs, go on with --out {path} and the one that the run began in: --dtype bfloat16 "

@@ -16,8 +16,10 @@ import pandas as pd
 
 import mechplan as mp
 from mechplan.core.errors import InputError, warn
+from mechplan.core.rerendered import study_inputs
 from mechplan.core.store.folder import Out
 from mechplan.core.store.tables import write_table
+from mechplan.core.templates import Options, recorded
 from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.studies.belief import decoding, questioning, report
 from mechplan.studies.belief.findings import Findings
@@ -51,24 +53,30 @@ def study_belief(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
+    template_options: Options | None = None,
 ) -> mp.Report:
     """Split a model's regret into what it didn't know and what it didn't use, before and after it reasons.
 
     The environment is the DoorKey grid unless given. Activations are the residual entering `layer`, by
     default the middle one. `calibrate` scales the probes' confidence to their accuracy on other held-out
     states. `questioned` decisions are asked every question, at up to `max_cuts` cuts.
+    `template_options` go to the chat template, as in `Prompts`.
     """
     world = World(DoorKey() if environment is None else environment)
     world.check_questions()
-    agent, shape = Agent(model, preset=preset, runtime=runtime), Shape.of(model)
+    agent = Agent(model, preset=preset, runtime=runtime, template_options=template_options)
+    shape = Shape.of(model)
     layer = shape.layers // 2 if layer is None else layer
     play: dict[str, Any] = {"max_steps": max_steps, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     settings = {"trajectories": trajectories, **play, "layer": layer, "l2": l2, "preset": agent.format.name}
     settings |= {"calibrate": calibrate, "questioned": questioned, "max_cuts": max_cuts}
+    settings |= recorded(agent.options_used)
     _check_settings(settings, shape)
     _check_context(agent, world, max_tokens, shape)
     _check_enough(world, trajectories, max_steps)
-    with analysis("belief", model, world, settings, out, runtime) as work:
+    changed = (agent._reads_otherwise(world.environment.prompt(state)) for state in world.open)
+    inputs = study_inputs(world, agent.template_options, changed)
+    with analysis("belief", model, inputs, settings, out, runtime) as work:
         decisions = roll_out(agent, world.environment, trajectories, starts=world.open, _work=work, **play)
         pre, outside = before_reasoning(agent, world, decisions, layer, temperature, seed, work)
         visits = {"pre": pre, "post": after_reasoning(agent, world, decisions, layer, work)}

@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
-from mechplan.core.chat import Message
 from mechplan.core.errors import InputError, warn
+from mechplan.core.messages import Message
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.folder import Piece, read_tensors, write_tensors
+from mechplan.core.templates import Options
 from mechplan.methods.probes import as_record, check_model, from_record, model_record
 from mechplan.studies.memory.conversation import Conversation
 from mechplan.studies.memory.features import Features
 from mechplan.studies.memory.formats import normalise
 from mechplan.studies.memory.heads import Head, Matrix, majority
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # records how its prompts were rendered
 NAME = "probes.safetensors"
 _ONE_AT_A_TIME = threading.Lock()  # a pass puts hooks on the model, and controllers call from threads
 
@@ -32,7 +33,8 @@ Key = tuple[str, str]  # a target, and "full" or "recent"
 class Bundle:
     """For each target and context, a head from each split. All read the last token after the final norm.
 
-    `tasks` are those that the study saw, and `sources` says where each target's labels came from.
+    `tasks` are those that the study saw, and `sources` says where each target's labels came from. A bundle
+    renders messages as they were rendered when it was fitted.
     """
 
     features: Features
@@ -77,7 +79,7 @@ class Bundle:
         return f"Bundle({self._held()})"
 
     def _identity(self) -> list[Any]:
-        return [self.heads, self.tasks]
+        return [self.heads, self.tasks]  # a study that uses it adds how it renders
 
     def save(self, path: str | PathLike[str]) -> None:
         record = {**model_record(self.features.model), "tasks": self.tasks, "sources": self.sources}
@@ -85,7 +87,11 @@ class Bundle:
         for number, heads in enumerate(self.heads.values()):
             for index, head in enumerate(heads):
                 record |= head_record(head, f"{number}.{index}.")
-        write_tensors(Path(path).expanduser(), record, FORMAT_VERSION)
+        if self.features.as_released:
+            write_tensors(Path(path).expanduser(), record, version=1)
+        else:
+            record["rendering"] = {"template_options": self.features.reading.used, "sample": _sample(self.features)}
+            write_tensors(Path(path).expanduser(), record, FORMAT_VERSION)
 
     @classmethod
     def load(cls, path: str | PathLike[str], model: Any, *, runtime: Runtime | None = None) -> Bundle:
@@ -93,14 +99,35 @@ class Bundle:
         path, record = read_bundle(path)
         check_model(record, model, str(path))
         try:
-            return cls(live(model, runtime), dict(_heads(record)), record["tasks"], record["sources"])
+            features = _as_fitted(model, runtime, record.get("rendering"), str(path))
+            return cls(features, dict(_heads(record)), record["tasks"], record["sources"])
+        except InputError:
+            raise
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(f"{path} is a damaged bundle ({error!r}). Run mechplan probe again.") from None
 
 
-def live(model: Any, runtime: Runtime | None = None) -> Features:
+def live(
+    model: Any, runtime: Runtime | None = None, options: Options | None = None, as_released: bool = False
+) -> Features:
     """For requests that are seen once: no cache, and no progress bar."""
-    return Features(model, cache=False, runtime=runtime or Runtime(progress=False))
+    return Features(model, False, runtime or Runtime(progress=False), options, as_released)
+
+
+def _as_fitted(model: Any, runtime: Runtime | None, rendering: Mapping[str, Any] | None, where: str) -> Features:
+    if rendering is None:  # version 1
+        return live(model, runtime, as_released=True)
+    features = live(model, runtime, rendering["template_options"])
+    if _sample(features) != rendering["sample"]:
+        raise InputError(
+            f"{where} was fitted with another chat template or tokenizer than this model has, so its probes would "
+            "read other tokens. Load the model as it was then, or run mechplan probe again."
+        )
+    return features
+
+
+def _sample(features: Features) -> list[int]:
+    return list(features.encode([{"role": "user", "content": "Hello"}]))
 
 
 def read_bundle(path: str | PathLike[str]) -> tuple[Path, Piece]:

@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Float
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from mechplan.core.chat import Message, message_text
 from mechplan.core.errors import InputError, brief
+from mechplan.core.messages import Message, message_text
 from mechplan.studies.memory.conversation import RECENT, joined, text_of, tokens_in, tool_names
 from mechplan.studies.memory.features import POOLINGS, Chain, Features, chains
 from mechplan.studies.memory.heads import Column, Matrix

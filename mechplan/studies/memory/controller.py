@@ -18,8 +18,8 @@ from numbers import Integral
 from os import PathLike
 from typing import Any, TypeAlias
 
-from mechplan.core.chat import Message, message_text
 from mechplan.core.errors import InputError, brief
+from mechplan.core.messages import Message, message_text
 from mechplan.studies.memory.conversation import Count, counter, joined, text_of, tokens_in
 from mechplan.studies.memory.embedded import extract, lexical, ranked
 from mechplan.studies.memory.formats import normalise

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import chain, pairwise
 from typing import Any
 
-from mechplan.core.chat import Message, message_text
+from mechplan.core.messages import Message, message_text
 
 RECENT = 2  # the blocks that always stay
 FRAMING = 4  # tokens that a chat template puts round a message, about

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from mechplan.core.chat import Message, message_text
+from mechplan.core.messages import Message, message_text
 from mechplan.studies.memory.evidence import identifiers
 
 SUMMARY = 400  # characters

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from mechplan.core.chat import Message
 from mechplan.core.errors import InputError, require
+from mechplan.core.messages import Message
 from mechplan.core.store.files import read_versioned, write_json
 from mechplan.studies.memory.cache import Cache, cache_folder
 from mechplan.studies.memory.conversation import RECENT, counter, digest, joined, text_of

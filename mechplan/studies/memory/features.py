@@ -21,15 +21,17 @@ from jaxtyping import Float
 from tqdm.auto import tqdm
 
 import mechplan as mp
-from mechplan.core.chat import Message, render_chat
 from mechplan.core.errors import InputError
+from mechplan.core.messages import Message
 from mechplan.core.store.fingerprint import weights_digest
 from mechplan.core.store.folder import read_tensors, write_tensors
+from mechplan.core.templates import Options
 from mechplan.core.tokens import Tokens, common_prefix
 from mechplan.methods.analysis import Shape
 from mechplan.methods.downloads import downloaded
 from mechplan.studies.memory.cache import Cache, cache_folder
-from mechplan.studies.memory.conversation import counter, text_of
+from mechplan.studies.memory.conversation import counter
+from mechplan.studies.memory.reading import Reading
 
 FORMAT_VERSION = 1
 POOLINGS = ("last", "mean")
@@ -55,11 +57,16 @@ def chains(prompts: Iterable[Tokens]) -> list[Chain]:
 
 @dataclass
 class Features:
-    """Reads a model. The last of the layers is the state after the final norm."""
+    """Reads a model. The last of the layers is the state after the final norm.
+
+    With `as_released`, messages are rendered as in version 0.1.0, for the bundles that were fitted then.
+    """
 
     model: Any
     cache: Cache = True
     runtime: mp.Runtime | None = None
+    template_options: Options | None = None
+    as_released: bool = False
 
     def __post_init__(self) -> None:
         self.run = mp.Run(self.model, [[0]], runtime=self.runtime)
@@ -67,17 +74,13 @@ class Features:
         if self.encoder.tokenizer is None:
             raise InputError("This model has no tokenizer, so it can't read conversations. Use one that has.")
         self.shape, self.weights = Shape.of(self.model), weights_digest(self.model)
+        self.reading = Reading(self.encoder, self.template_options, self.as_released)
         self.count = counter(self.encoder.tokenizer)
         self.dtype = str(next(self.model.parameters()).dtype).removeprefix("torch.")
         self.folder, self.progress = cache_folder(self.cache), self.runtime is None or self.runtime.progress
 
     def encode(self, messages: Sequence[Message], where: str = "The request") -> Tokens:
-        """The messages as the model reads them, about to answer. A model with no chat template gets plain text."""
-        tokenizer = self.encoder.tokenizer
-        text = (
-            render_chat(tokenizer, messages, where) if tokenizer.chat_template else f"{text_of(messages)}\nassistant:"
-        )
-        return self.encoder.encode(text.encode(errors="replace").decode(), where)[0]
+        return self.reading.tokens(messages, where)
 
     def fits(self, tokens: Tokens) -> bool:
         return len(tokens) <= self.shape.context

@@ -4,7 +4,7 @@ import json
 import random
 from collections.abc import Iterator
 
-from mechplan.core.chat import Message
+from mechplan.core.messages import Message
 from mechplan.studies.memory.trajectories import Trajectory
 
 SYSTEM = "You are a parcel desk's assistant. Look up an item to find its parcel, and hold a parcel when asked."

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from mechplan.core.chat import Message
 from mechplan.core.errors import InputError, brief
+from mechplan.core.messages import Message
 from mechplan.studies.memory.conversation import Block, Conversation, digest, is_complete, joined
 from mechplan.studies.memory.formats import check, normalise
 from mechplan.studies.memory.note import Mark, read_mark

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mechplan.core.chat import message_text
+from mechplan.core.messages import message_text
 from mechplan.studies.memory.conversation import Block, joined
 
 TOOL = "recall_memory"

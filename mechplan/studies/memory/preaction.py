@@ -7,14 +7,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import mechplan as mp
 from mechplan.core.errors import InputError, warn
+from mechplan.core.messages import Message
+from mechplan.core.rerendered import study_inputs
 from mechplan.core.store.folder import Out, Piece
+from mechplan.core.templates import Options, recorded
 from mechplan.methods.analysis import Analysis, analysis
 from mechplan.studies.memory import preaction_report
 from mechplan.studies.memory.bundle import NAME, Bundle, live, read_head
@@ -61,12 +64,14 @@ def study_preaction(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
+    template_options: Options | None = None,
 ) -> tuple[Bundle, mp.Report]:
     """The fitted probes, and a report of each target beside its controls. With no trajectories, runs are generated.
 
     `targets` are names, or a mapping from names to functions of a decision point (None for a known one).
     `labels` is "rules", "file" or an `Annotator`. "full" is always read; "recent", "retrieved" and "bank"
     each cost a pass for every decision point. `distillation` is the weight of the Full probe's scores.
+    `template_options` go to the chat template, as in `Prompts`, and the bundle keeps them.
     """
     runs = read_trajectories(generate_runs(seed=seed) if trajectories is None else trajectories, limit)
     check_tasks(runs, len(SHARES))
@@ -74,7 +79,7 @@ def study_preaction(
     if not 0 <= distillation <= 1:
         raise InputError(f"distillation is a weight from 0 to 1: found {distillation}.")
     similarity = similarity or (Similarity() if "retrieved" in wanted.names else None)
-    features = Features(model, cache, runtime)
+    features = Features(model, cache, runtime, template_options)
     points = Points.of(runs, features)
     check_tasks([point.run for point in points.points], len(SHARES))
     found = {name: label(points.points, name, *rule, progress=features.progress) for name, rule in rules.items()}
@@ -82,17 +87,27 @@ def study_preaction(
     settings["contexts"] = sorted({"full", *wanted.names})
     settings |= {"k": wanted.k, "cap": wanted.cap, "similarity": similarity and str(similarity)}
     settings |= {"distillation": distillation, "limit": limit, "seed": seed}
-    with analysis("probe", model, [runs, found], settings, out, runtime) as work:
+    settings |= recorded(features.reading.used)
+    changed = features.reading.changed(_prompts(points) if out is not None else ())
+    given = study_inputs([runs, found], features.reading.options, changed)
+    with analysis("probe", model, given, settings, out, runtime) as work:
         if points.past_context:
             warn(f"{points.past_context} decision points are past the model's context, and are left out.")
         full, others = full_states(points, features), other_contexts(points.points, features, wanted, similarity)
         inputs = Inputs(full, others, metadata(points), bags(points.points), distillation)
         fitted = {name: _target(work, name, one, inputs, points.tasks, seed) for name, one in found.items()}
-        study, bundle = Preaction(runs, points, inputs, fitted, features.shape.context), _bundle(model, runs, fitted)
+        study = Preaction(runs, points, inputs, fitted, features.shape.context)
+        bundle = _bundle(live(model, options=template_options), runs, fitted)
         if work.owns_folder and work.folder.path is not None:
             bundle.save(work.folder.path / NAME)
         finding, summary = preaction_report.finding(study), preaction_report.summary(study)
         return bundle, work.report("Preaction probes", finding, summary, preaction_report.parts(study))
+
+
+def _prompts(points: Points) -> Iterator[tuple[Sequence[Message], str]]:
+    for point in points.points:
+        yield point.history.messages, point.where
+        yield point.history.recent(), point.where
 
 
 def _listed(given: Any) -> list[Any]:
@@ -108,7 +123,7 @@ def _target(work: Analysis, name: str, labels: Labels, inputs: Inputs, tasks: Se
     return Target(labels, fitted, measure(pieces, labels.values, parts, tasks, seed))
 
 
-def _bundle(model: Any, runs: Sequence[Trajectory], targets: Mapping[str, Target]) -> Bundle:
+def _bundle(features: Features, runs: Sequence[Trajectory], targets: Mapping[str, Target]) -> Bundle:
     heads = {
         (name, context): [read_head(piece, f"{context}.") for piece in target.pieces]
         for name, target in targets.items()
@@ -116,4 +131,4 @@ def _bundle(model: Any, runs: Sequence[Trajectory], targets: Mapping[str, Target
         if target.pieces and f"{context}.choice" in target.pieces[0]
     }
     sources = {name: target.labels.source for name, target in targets.items()}
-    return Bundle(live(model), heads, sorted({run.task for run in runs}), sources)
+    return Bundle(features, heads, sorted({run.task for run in runs}), sources)

@@ -17,7 +17,9 @@ from jaxtyping import Float
 
 import mechplan as mp
 from mechplan.core.errors import InputError, warn
+from mechplan.core.rerendered import study_inputs
 from mechplan.core.store.folder import Out
+from mechplan.core.templates import Options, checked_options, recorded
 from mechplan.methods.analysis import analysis
 from mechplan.methods.probes import check_model, model_record
 from mechplan.studies.memory import replay_report
@@ -63,11 +65,13 @@ def study_memory(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
+    template_options: Options | None = None,
 ) -> mp.Report:
     """Replay runs under every policy and ablation. With no trajectories, runs are generated.
 
     Heads are fitted here, on other tasks than they replay. Given a `bundle`, its heads vote, and
     the tasks that it saw are left out. The periodic policy summarises `every` so many turns.
+    `template_options` go to the chat template, as in `Prompts`. A bundle has its own.
     """
     given = read_trajectories(generate_runs(**GENERATED, seed=seed) if trajectories is None else trajectories)
     unseen = given if bundle is None else _unseen(given, bundle, model)
@@ -78,14 +82,17 @@ def study_memory(
     rule, source = labellers(runs, ["compress"], labels)["compress"]
     for endpoint in {helper.endpoint for helper in (summarise, select) if hasattr(helper, "endpoint")}:
         endpoint.ask("Reply with OK.")  # in the replay, one that can't be reached would only be logged
-    similarity, features = similarity or Similarity(), Features(model, cache, runtime)
+    similarity = similarity or Similarity()
+    features = _features(model, cache, runtime, bundle, template_options)
     points = [point for run in runs for point in run.points]
     asked = [point for point in points if _could_vote(point, policy, features.count)]
     found = label(asked, "compress", rule, source, features.progress)
     helpers = {"summariser": _name(summarise), "selector": _name(select), "similarity": str(similarity)}
     settings = {**asdict(policy), "every": every, **helpers, "labels": str(labels), "limit": limit, "seed": seed}
     settings["heads"] = "fitted on other folds" if bundle is None else "from a bundle"
-    inputs = [runs, found, bundle, summarise, select]
+    settings |= recorded(features.reading.used)
+    changed = features.reading.changed((point.history.recent(), point.where) for point in asked if out is not None)
+    inputs = study_inputs([runs, found, bundle, summarise, select], features.reading.options, changed)
     with analysis("memory", model, inputs, settings, out, runtime) as work:
         votes = held_out_votes(runs, asked, found.values, features, bundle, seed)
         player = Player(votes.said, policy, every, summarise, select, similarity, features.count)
@@ -97,6 +104,18 @@ def study_memory(
         source = source if bundle is None else bundle.sources.get("compress", "not recorded")
         study = Replay(runs, values, votes, source, len(given) - len(unseen), seed)
         return work.report("Memory replay", *replay_report.describe(study))
+
+
+def _features(
+    model: Any, cache: Cache, runtime: mp.Runtime | None, bundle: Bundle | None, options: Options | None
+) -> Features:
+    """A bundle's heads must read prompts like those that they were fitted on."""
+    if bundle is None:
+        return Features(model, cache, runtime, options)
+    own = bundle.features.reading
+    if options and checked_options(options) not in (own.options, own.used):
+        raise InputError(f"The bundle was fitted with the template options {own.used}. Leave template_options out.")
+    return Features(model, cache, runtime, own.used, own.as_released)
 
 
 def _could_vote(point: DecisionPoint, policy: Policy, count: Count) -> bool:

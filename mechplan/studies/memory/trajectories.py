@@ -10,8 +10,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mechplan.core.chat import Message
 from mechplan.core.errors import InputError, brief
+from mechplan.core.messages import Message
 from mechplan.core.store.files import parse_json, read_text
 from mechplan.studies.memory.conversation import Conversation, digest, text_of
 from mechplan.studies.memory.formats import normalise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +14,13 @@ from scipy.special import logsumexp
 from torch import Tensor
 
 import mechplan as mp
-from mechplan.core.chat import render_chat
+from mechplan.core.chat import render_as_released, render_chat
+from mechplan.core.encoder import Rendered
 from mechplan.core.errors import InputError
 from mechplan.core.metrics import Sample
 from mechplan.core.prompts import Row
+from mechplan.core.rerendered import has_changed
+from mechplan.core.templates import Options, checked_options, options_used, template_text
 from mechplan.core.tokens import Example, Tokens
 from mechplan.studies.reasoning.decisions import Decision, parse_answer
 from mechplan.studies.reasoning.formats import choose_format
@@ -49,6 +53,7 @@ class Agent:
     """A model and its format for reasoning: a `preset` ("harmony", "think", "chat"), or your own `suffix`.
 
     A preset's suffix opens a JSON object with `key`, which should be the one that the prompts ask for.
+    `template_options` go to the chat template, as in `Prompts`.
     """
 
     def __init__(
@@ -59,12 +64,15 @@ class Agent:
         suffix: str | None = None,
         key: str = "action",
         runtime: mp.Runtime | None = None,
+        template_options: Options | None = None,
     ):
         self._start = mp.Run(model, [[0]], runtime=runtime)
         self.model, self.encoder = model, self._start.examples[0].encoder
         if self.encoder.tokenizer is None:
             raise InputError("This model has no tokenizer, and reasoning is text. Load the model with one.")
-        self.format = choose_format(self.encoder.tokenizer, preset, suffix, key)
+        self.template_options = checked_options(template_options)
+        self.options_used = options_used(self.encoder.tokenizer, self.template_options)
+        self.format = choose_format(self.encoder.tokenizer, preset, suffix, key, self.template_options)
         self._markers = tuple(self.encoder.tokenizer.get_added_vocab())
         self._last: tuple[Any, str] = (None, "")
         self._options: dict[tuple[str, ...], list[Tokens]] = {}
@@ -138,19 +146,35 @@ class Agent:
         return Row(before + decision.text + suffix, name, decision.name, spans, columns)
 
     def _rendered(self, prompt: Any, where: str) -> str:
-        tokenizer = self.encoder.tokenizer
-        if not isinstance(prompt, str):
-            return render_chat(tokenizer, prompt, where)
-        if not getattr(tokenizer, "chat_template", None):
+        render = partial(render_chat, self.encoder.tokenizer, where=where, options=self.template_options)
+        if (messages := self._messages(prompt)) is not None:
+            return render(messages)
+        if not template_text(self.encoder.tokenizer, self.template_options):
             return prompt if prompt[-1:].isspace() else prompt + "\n"
-        if prompt.startswith("<") and prompt.startswith(self._markers):  # it has been through the template
+        # It has been through the template, and may have lost a first token that the template writes.
+        usual = self.encoder.encode(render([{"role": "user", "content": "Hello"}]))[0]
+        return prompt if usual[:1] == (self.encoder.tokenizer.bos_token_id,) else Rendered(prompt)
+
+    def _messages(self, prompt: Any) -> Any:
+        """What goes through the template, if anything does."""
+        if not isinstance(prompt, str):
             return prompt
-        return render_chat(tokenizer, [{"role": "user", "content": prompt}], where)
+        has_been = prompt.startswith("<") and prompt.startswith(self._markers)
+        if has_been or not template_text(self.encoder.tokenizer, self.template_options):
+            return None
+        return [{"role": "user", "content": prompt}]
+
+    def _reads_otherwise(self, prompt: Any, where: str = "The prompt") -> bool:
+        """Whether version 0.1.0 gave this prompt other tokens."""
+        now = self._rendered(prompt, where)
+        messages = self._messages(prompt)
+        before = partial(render_as_released, self.encoder.tokenizer, messages, where) if messages else lambda _: now
+        return has_changed(self.encoder, now, before)
 
     def _opened(self, text: str) -> str:
         opening = self.format.opening
         if self.format.name == "think":  # some templates turn thinking off with an empty block
-            text = re.sub(r"<think>\s*</think>\s*\Z", "", text)
+            text = type(text)(re.sub(r"<think>\s*</think>\s*\Z", "", text))
         return text if text.rstrip().endswith(opening.strip()) else text + opening
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mechplan.core.errors import InputError, brief
+from mechplan.core.templates import Options, template_text
 
 FINAL_JSON = re.compile(r'(```(json)?\s*)?\{[^{}]*"(action|answer)"\s*:[^{}]*\}\s*(```)?[\s.]*\Z', re.IGNORECASE)
 
@@ -51,11 +52,15 @@ PRESETS = {
 }
 
 
-def choose_format(tokenizer: Any, preset: str = "auto", suffix: str | None = None, key: str = "action") -> Format:
+def choose_format(
+    tokenizer: Any, preset: str = "auto", suffix: str | None = None, key: str = "action", options: Options | None = None
+) -> Format:
     """A preset by name, or the one that the chat template suggests. `suffix` replaces its forcing text."""
-    template = str(getattr(tokenizer, "chat_template", None) or "")
+    options = options or {}
+    template = template_text(tokenizer, options)
+    thinks = "think>" in template and options.get("enable_thinking", True)
     if preset == "auto":
-        preset = "harmony" if "<|channel|>" in template else "think" if "think>" in template else "chat"
+        preset = "harmony" if "<|channel|>" in template else "think" if thinks else "chat"
     if preset not in PRESETS:
         raise InputError(f'The preset is "auto" or one of {", ".join(PRESETS)}: found {brief(preset)}.')
     if suffix is not None and not suffix.strip():

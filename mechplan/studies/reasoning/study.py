@@ -16,10 +16,12 @@ from typing import Any
 import numpy as np
 
 import mechplan as mp
-from mechplan.core.chat import message_text
 from mechplan.core.errors import InputError, brief
+from mechplan.core.messages import message_text
+from mechplan.core.rerendered import study_inputs
 from mechplan.core.stats import split
 from mechplan.core.store.folder import Out
+from mechplan.core.templates import Options, recorded
 from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.studies.reasoning import hidden, report, text_edits, window_edits
 from mechplan.studies.reasoning.agent import Agent
@@ -56,17 +58,19 @@ def study_reasoning(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
+    template_options: Options | None = None,
 ) -> mp.Report:
     """When a model commits to its answers, and whether the text or the hidden state controls them.
 
     A decision with no reasoning is sampled from the model. With no decisions, the model plays `trajectories` games
     of up to `max_steps` on the DoorKey grid. Each edit is tried on up to `edited` decisions, in the last `window`
     tokens of reasoning, at `layers`: by default up to eight, evenly spread. Hidden states are read at their middle.
+    `template_options` go to the chat template, as in `Prompts`.
     """
     given = _listed(decisions)
     # Asked for an "action" that the prompt never mentioned, a model writes something other than an option.
     key = "action" if given is None or any(_mentions(one, "action") for one in given) else "answer"
-    agent = Agent(model, preset=preset, suffix=suffix, key=key, runtime=runtime)
+    agent = Agent(model, preset=preset, suffix=suffix, key=key, runtime=runtime, template_options=template_options)
     used = _layers(layers, Shape.of(model).layers)
     if min(window, edited) < 1:
         raise InputError(f"window and edited are 1 or more: found {window} and {edited}.")
@@ -74,8 +78,9 @@ def study_reasoning(
     play = {"trajectories": trajectories, "max_steps": max_steps} if given is None else {}
     settings = {"preset": agent.format.name, "suffix": agent.format.suffix, "layers": used, "window": window}
     settings |= {"edited": edited, **play, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+    settings |= recorded(agent.options_used)
     check_readable(agent, given or [])
-    with analysis("reasoning", model, [replace(one, where="") for one in given or []], settings, out, runtime) as work:
+    with analysis("reasoning", model, _inputs(agent, given), settings, out, runtime) as work:
         made, unasked = (
             _played(agent, play, sampling, work) if given is None else _sampled(agent, given, sampling, work)
         )
@@ -98,6 +103,13 @@ def _listed(decisions: Iterable[Decision] | None) -> list[Decision] | None:
     if given is not None and not (given and all(isinstance(one, Decision) for one in given)):
         raise InputError(f"Found {brief(decisions)}. Give a list of Decision objects, as read_decisions(path) returns.")
     return given
+
+
+def _inputs(agent: Agent, given: Sequence[Decision] | None) -> Any:
+    grid = DoorKey()
+    prompts = [(one.prompt, one.name) for one in given] if given else [(grid.prompt(grid.starts[0]), "The grid")]
+    changed = (agent._reads_otherwise(*prompt) for prompt in prompts)
+    return study_inputs([replace(one, where="") for one in given or []], agent.template_options, changed)
 
 
 def _layers(layers: Iterable[int] | None, count: int) -> list[int]:

@@ -1,0 +1,183 @@
+"""Chat messages give the template's own tokens, and all of them reach the model."""
+
+import datetime
+import warnings
+
+import chat_templates as templates
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import mechplan as mp
+from mechplan.core.encoder import Encoder
+
+WORDS = tiny.tokenizer()
+ASKED = [{"role": "user", "content": "When John and Mary went"}]
+OTHER = [{"role": "user", "content": "When John and Tom went"}]
+CALL = {"id": "1", "type": "function", "function": {"name": "find_flight", "arguments": '{"code": "X7"}'}}
+AGENT = [
+    *ASKED,
+    {"role": "assistant", "content": None, "tool_calls": [CALL], "reasoning_content": "Look it up."},
+    {"role": "tool", "tool_call_id": "1", "content": "seat 4A"},
+]
+
+
+def said(*roles):
+    return [{"role": role, "content": f"Message {number}."} for number, role in enumerate(roles)]
+
+
+def example(template, messages, **settings):
+    WORDS.chat_template = template
+    return mp.Prompts([messages], **settings).encode(Encoder(WORDS, True))[0]
+
+
+def theirs(tokenizer, messages, **options):
+    options = {"add_generation_prompt": "continue_final_message" not in options} | options
+    return tuple(tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"])
+
+
+@pytest.fixture
+def model_with(tiny_model, monkeypatch):
+    def with_template(template):
+        model = tiny_model("gpt2")
+        monkeypatch.setattr(model.tokenizer, "chat_template", template)
+        return model
+
+    return with_template
+
+
+@pytest.mark.filterwarnings("error::mechplan.MechplanWarning")
+@pytest.mark.parametrize("name", sorted(templates.ALL.keys() - {"DATED"}))
+def test_messages_give_exactly_the_templates_ids(name):
+    assert example(templates.ALL[name], ASKED).tokens == theirs(WORDS, ASKED)
+    if name != "LAST_ONLY":
+        begun = [*ASKED, {"role": "assistant", "content": "Then Dan"}]
+        assert example(templates.ALL[name], begun).tokens == theirs(WORDS, begun, continue_final_message=True)
+
+
+def test_pairs_and_branches_get_no_first_token_that_the_template_lacks(model_with, tiny_folder):
+    model = model_with(templates.NO_FIRST_TOKEN)
+    pairs = mp.Pairs([ASKED], [OTHER], ["Mary"], ["Tom"])
+    base, donor = mp.Run(model, pairs.base), mp.Run(model, pairs.donor)
+    (one,) = base.examples
+    assert (one.tokens, donor.examples[0].tokens) == (theirs(model.tokenizer, ASKED), theirs(model.tokenizer, OTHER))
+    assert [one.words[position] for position in one.spans["source"]] == [" Mary"]
+    assert base.branch("source", " had").examples[0].tokens[:-1] == one.tokens[: one.spans["source"][0] + 1]
+    with torch.no_grad():
+        expected = tiny.reference(tiny_folder("gpt2"))(torch.tensor([one.tokens])).logits[:, -1:]
+    torch.testing.assert_close(base[mp.logits()], expected, atol=1e-4, rtol=0)
+    assert base.measure(mp.logit_diff()).provenance["prepend_bos"] is False
+    text, forced = (base.on(x).examples[0] for x in (["When"], mp.Prompts([ASKED], prepend_bos=True)))
+    assert text.tokens[0] == model.tokenizer.bos_token_id and forced.tokens == (text.tokens[0], *one.tokens)
+
+
+def find_flight(code: str):
+    """Finds a flight.
+
+    Args:
+        code: Its code.
+    """
+
+
+@pytest.mark.parametrize("options", [{"enable_thinking": False}, {"tools": [find_flight]}, {"tools": [{"name": "f"}]}])
+def test_the_templates_options_are_passed_kept_and_recorded(options, model_with):
+    model = model_with(templates.OPTIONAL)
+    pairs = mp.Pairs([OTHER, ASKED], [ASKED, OTHER], ["Tom", "Mary"], ["Mary", "Tom"], template_options=options)
+    run = mp.Run(model, pairs[1].base)
+    assert run.examples[0].tokens == theirs(model.tokenizer, ASKED, **options) != theirs(model.tokenizer, ASKED)
+    assert run.measure(mp.logit_diff()).provenance["template_options"].keys() == options.keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("enable_thinking", "is a mapping"),
+        ({"truncation": True}, "setting of the tokenizer"),
+        ({"date": "tomorrow"}, "the date is written as"),
+        ({"tools": [object()]}, "no template can read"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises(mp.InputError, match=message):
+        mp.Prompts([ASKED], template_options=options)
+
+
+def test_options_that_change_nothing_are_named():
+    with pytest.warns(mp.MechplanWarning, match='never reads the option "thinking"'):
+        example(templates.OPTIONAL, ASKED, template_options={"thinking": False})
+    with pytest.raises(mp.InputError, match="no prompt is a list of chat messages"):
+        mp.Prompts(["When"], template_options={"enable_thinking": False})
+
+
+@given(st.dates(datetime.date(1990, 1, 1), datetime.date(2090, 1, 1)))
+def test_a_date_is_printed_as_the_template_would_on_that_day(day):
+    class Then(datetime.datetime):
+        now = staticmethod(lambda: day)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.utils.chat_template_utils.datetime", Then)
+        for start, end in [("", ""), ("\n  ", ""), ("  {% if true %}", "{% endif %}")]:
+            template = start + templates.DATED + end
+            assert example(template, ASKED, template_options={"date": day}).tokens == theirs(WORDS, ASKED)
+        assert "It is 26 July 2024, Fri 07/26." in example(templates.DATED, ASKED).text
+
+
+def test_the_date_is_recorded(model_with):
+    run = mp.Run(model_with(templates.DATED), mp.Pairs([ASKED], [OTHER], ["Mary"], ["Tom"]).base)
+    assert run.measure(mp.logit_diff()).provenance["template_options"] == {"date": "2024-07-26"}
+
+
+@pytest.mark.parametrize(
+    ("name", "roles", "told", "expected"),
+    [
+        ("NO_DEVELOPER", "developer user", 'leaves out .* "developer"', "[system] 0.|[user] 1."),
+        ("FIRST_SYSTEM_ONLY", "system developer user", "joined", "[system] 0.\n\n1.|[user] 2."),
+        ("FIRST_SYSTEM_ONLY", "system user system", 'leaves out .* "system"', "[system] 0.|[user] 1.|[user] 2."),
+        ("ALTERNATING", "system user", "Roles alternate.*given as the user's", "[user] 0.\n\n1."),
+        ("ALTERNATING", "assistant user", "an empty user message", "[user] |[assistant] 0.|[user] 1."),
+    ],
+)
+def test_messages_that_a_template_drops_or_refuses_are_moved_with_a_warning(name, roles, told, expected):
+    with pytest.warns(mp.MechplanWarning, match=told):
+        text = example(templates.ALL[name], said(*roles.split())).text
+    assert text.replace("Message ", "").replace("</s>\n", "|") == f"<s>{expected}|[assistant] "
+
+
+def test_a_dropped_message_is_noticed_though_its_words_appear_elsewhere():
+    messages = [{"role": "user", "content": "Be brief"}, {"role": "system", "content": "Be brief"}]
+    with pytest.warns(mp.MechplanWarning, match="leaves out"):
+        assert example(templates.FIRST_SYSTEM_ONLY, messages).text.count("Be brief") == 2
+
+
+@given(st.lists(st.sampled_from(["system", "developer", "user", "assistant", "tool", "judge"]), min_size=1, max_size=6))
+def test_every_message_reaches_the_model_in_order(roles):
+    messages = [*said(*roles), *AGENT]
+    for template in templates.ALL.values():
+        with warnings.catch_warnings(action="ignore"):
+            text = example(template, messages).text
+        places = [text.index(part) for part in [*(one["content"] for one in messages[:-2]), "find_flight", "X7", "4A"]]
+        assert places == sorted(places) and "None" not in text
+
+
+@pytest.mark.filterwarnings("error::mechplan.MechplanWarning")
+def test_a_template_that_prints_tool_calls_gets_them_as_they_are():
+    takes_null = templates.NATIVE_TOOLS.replace("m.content", "m.content or '-'")
+    assert example(takes_null, AGENT).tokens == theirs(WORDS, AGENT)
+    without_null = [message | {"content": message["content"] or ""} for message in AGENT]
+    assert example(templates.NATIVE_TOOLS, AGENT).tokens == theirs(WORDS, without_null)
+    assert '<call>find_flight {"code": "X7"}Look it up.' in example(templates.MAPPED_ARGUMENTS, AGENT).text
+
+
+def test_content_in_parts_is_not_printed_as_a_list():
+    parts = [{"role": "user", "content": [{"type": "text", "text": ASKED[0]["content"]}]}]
+    assert example(tiny.CHAT, parts).tokens == theirs(WORDS, ASKED)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [("Hello", 'leaves out a message in the role "user"'), ("{{ 1 / 0 }}", "refuses")]
+)
+def test_a_message_that_cannot_reach_the_model_is_named(template, message):
+    with pytest.raises(mp.InputError, match=f"Prompt 1: .*{message}"):
+        example(template, ASKED)
