@@ -142,6 +142,20 @@ def test_a_later_change_reaches_the_bridge_or_is_refused(tiny_folder):
         ours(bridge)
 
 
+@pytest.mark.parametrize("part", ["parameter", "module"])
+def test_a_part_that_is_replaced_later_is_refused(part, tiny_folder):
+    model = tiny.reference(tiny_folder("llama"))
+    bridge = mp.load(model)
+    mlp = model.model.layers[0].mlp
+    if part == "parameter":
+        mlp.down_proj.weight = torch.nn.Parameter(mlp.down_proj.weight * 2)
+    else:
+        mlp.act_fn = torch.nn.Tanh()
+    with pytest.raises(mp.InputError, match="has been replaced"):
+        ours(bridge)
+    assert_close(ours(mp.load(model)), plain(model))
+
+
 def test_a_module_that_the_bridge_would_pass_by_is_refused(tiny_folder):
     model = tiny.reference(tiny_folder("gpt2"))
     model.transformer.h[0].attn.c_attn.register_forward_hook(lambda *call: call[2] * 2)

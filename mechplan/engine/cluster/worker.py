@@ -68,7 +68,7 @@ def digest(adapter: Adapter) -> str:
     sums = {int(x.view(_INTEGERS[x.itemsize]).sum(dtype=_INTEGERS[x.itemsize])) for x in weights}
     flags = [bool(getattr(adapter.cfg, flag, None)) for flag in FLAGS]
     template = getattr(adapter.model.tokenizer, "chat_template", None)
-    return fingerprint([adapter.identity(), sorted(sums), flags, adapter.encoder, template])
+    return fingerprint([adapter.identity(), sorted(sums), flags, adapter.encoder, template, adapter.context])
 
 
 def _logits(adapter: Adapter) -> list[float]:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 from transformers.pytorch_utils import Conv1D
 
+from mechplan.engine.models import patches
 from mechplan.engine.models.adapter import Adapter, Hook, Past
+from mechplan.engine.models.context import may_rescale
 
 
 class BridgeAdapter(Adapter):
@@ -30,7 +32,11 @@ class BridgeAdapter(Adapter):
 
     @property
     def depends_on_length(self) -> bool:
-        return "longrope" in str(getattr(self._config, "rope_parameters", ""))
+        return "longrope" in str(getattr(self._config, "rope_parameters", "")) or may_rescale(self.model)
+
+    def logits(self, tokens: Int[Tensor, "row pos"]) -> Float[Tensor, "row pos vocab"]:
+        with patches.fresh_rotary(self.modules if may_rescale(self.model) else ()):
+            return super().logits(tokens)
 
     @property
     def revision(self) -> str | None:

@@ -65,11 +65,12 @@ def ways_to_fit(model: Any) -> str:
     return "Shorten it, or use a model with a longer context."
 
 
-def rescales_past(config: Any) -> int | None:
-    """The length past which dynamic scaling changes every position."""
-    text = config.get_text_config()
+def may_rescale(model: Any) -> bool:
+    """Whether a prompt may pass the length at which dynamic scaling starts to change every position."""
+    config = hugging_face_config(model)
+    text = None if config is None else config.get_text_config()
     is_dynamic = any(rope.get("rope_type") == "dynamic" for rope in _ropes(text))
-    return _first(text, *_LIMITS) if is_dynamic else None
+    return is_dynamic and context_length(model) > (_first(text, *_LIMITS) or 0)
 
 
 def _first(text: Any, *names: str) -> int | None:

@@ -173,11 +173,13 @@ class Original:
             return self.then
         tuned = peft_layers.tuned_layers(model).values()
         shared = set() if self.merged else {id(module) for layer in tuned for module in layer.modules()}
+        copied = [module for module in model.modules() if id(module) not in shared]
         weights = [weight for reference in self.weights if (weight := reference()) is not None and not weight.is_meta]
         return {
             "its adapter has been switched": [_switches(layer) for layer in tuned] if self.merged else None,
             "its weights have changed": [_checksum(weight) for weight in weights],
-            "its hooks have changed": [key for one in model.modules() if id(one) not in shared for key in _hooks(one)],
+            "its hooks have changed": [key for module in copied for key in _hooks(module)],
+            "a module or a parameter has been replaced": [_parts(module) for module in copied],
         }
 
 
@@ -198,6 +200,10 @@ def check_current(bridge: Any) -> None:
 
 def _switches(layer: Any) -> tuple[Any, ...]:
     return layer.disable_adapters, list(layer.active_adapters), repr(getattr(layer, "scaling", None))
+
+
+def _parts(module: nn.Module) -> list[int]:
+    return [id(part) for part in (*module._modules.values(), *module._parameters.values())]
 
 
 def _checksum(weight: Tensor) -> int:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -72,6 +72,17 @@ def whole_checkpoints() -> Iterator[None]:
         return (model, found) if options.get("output_loading_info") else model
 
     with mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(checked)):
+        yield
+
+
+@contextmanager
+def fresh_rotary(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Under dynamic scaling, transformers keeps the frequencies of the longest text so far, for shorter ones too."""
+    with ExitStack() as stack:
+        for module in modules:
+            if lengths := [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
+                stack.enter_context(mock.patch.dict(module._buffers))
+                stack.enter_context(mock.patch.dict(vars(module), dict.fromkeys(lengths, 0)))
         yield
 
 
