@@ -3,7 +3,6 @@ from typing import Annotated, Any
 
 import typer
 
-import mechplan as mp
 from mechplan.cli import options
 
 
@@ -46,14 +45,18 @@ def belief(
     from mechplan.studies.reasoning.grid import DoorKey
 
     grid = DoorKey() if layout is None else DoorKey.read(layout)
-    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    runtime = options.runtime(memory_gb, workers, ray)
     chosen: dict[str, Any] = {"trajectories": trajectories, "max_steps": max_steps, "max_tokens": max_tokens}
     chosen |= {"temperature": temperature, "layer": layer, "l2": l2, "questioned": questioned, "max_cuts": max_cuts}
     chosen |= {"calibrate": calibrate, "preset": preset, "seed": seed}
     chosen |= options.parse_template_options(template_options)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "belief", grid.rows, model, chosen, *loading.naming)
-    from mechplan.studies.belief import study_belief
+    from mechplan.studies.belief.study import Agent, World, check_study, study_belief
 
+    outline = options.outline(loading)
+    outline.check_layers([layer or 0], "--layer")
+    agent = Agent(outline, preset=preset, template_options=chosen.get("template_options"))
+    check_study(agent, World(grid), chosen | {"layer": layer or 0})
     report = study_belief(options.load(loading), grid, **chosen, out=out, runtime=runtime)
     options.show(report, out)

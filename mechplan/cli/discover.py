@@ -34,16 +34,23 @@ def discover(
     """Find the smallest faithful circuit, and test it on held-out pairs."""
     if not 0 < threshold <= 1:
         raise InputError(f"--threshold: found {threshold}. Give a faithfulness above 0 and at most 1, such as 0.95.")
-    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    runtime = options.runtime(memory_gb, workers, ray)
     chat = options.parse_template_options(template_options)
     task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos, **chat)
     task.check_gradients(steps)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     inputs = [task.pairs, model, threshold, steps, prepend_bos, seed, *loading.naming, *task.identity]
     out = options.folder(out, "discover", *inputs)
+    from mechplan.engine.gradients.passes import check_equal_lengths
+    from mechplan.methods.discovery import checked_halves
+
+    outline = options.outline(loading)
+    used = task.usable(outline, ("prompt",))
+    used = used or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=outline, prepend_bos=prepend_bos)
+    base, donor = task.checked_runs(outline, used)
+    check_equal_lengths(base, donor)
+    checked_halves(base, donor, seed)
     loaded = options.load(loading)
-    used = task.usable(loaded, ("prompt",))
-    used = used or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=loaded, prepend_bos=prepend_bos)
     scoring = task.start(loaded, used, runtime)
     report = mp.discover_circuit(
         loaded, used, threshold=threshold, steps=steps, metric=scoring, force=force, out=out, seed=seed, runtime=runtime

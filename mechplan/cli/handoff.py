@@ -5,6 +5,8 @@ import typer
 import mechplan as mp
 from mechplan.cli import options, pair_options
 
+SPANS = ("source", "target")
+
 
 def handoff(
     pairs: pair_options.PairsFile = None,
@@ -35,15 +37,21 @@ def handoff(
 ) -> None:
     """Find the layer at which information moves to a later position, and the heads that carry it."""
     chosen = {"heads": options.parse_heads(heads), "head_layers": options.parse_layers(head_layers, "--head-layers")}
-    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    runtime = options.runtime(memory_gb, workers, ray)
     chat = options.parse_template_options(template_options)
     task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos, **chat)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     inputs = [task.pairs, model, chosen, align, prepend_bos, seed, *loading.naming, *task.identity]
     out = options.folder(out, "handoff", *inputs)
+    from mechplan.methods.preflight import check_spans
+
+    outline = options.outline(loading)
+    outline.check_heads(chosen["heads"], chosen["head_layers"])
+    used = task.usable(outline, () if align else SPANS)
+    used = used or mp.ioi_pairs(seed=seed, model=outline, prepend_bos=prepend_bos)
+    base, donor = task.checked_runs(outline, used)
+    check_spans(base, donor, SPANS, align)
     loaded = options.load(loading)
-    used = task.usable(loaded, () if align else ("source", "target"))
-    used = used or mp.ioi_pairs(seed=seed, model=loaded, prepend_bos=prepend_bos)
     scoring = task.start(loaded, used, runtime)
     report = mp.find_handoff(
         loaded, used, **chosen, metric=scoring, align=align, force=force, out=out, seed=seed, runtime=runtime

@@ -39,7 +39,7 @@ def memory(
     memory_gb: options.MemoryGb = None,
 ) -> None:
     """Replay agent runs under the PaMER controller and its baselines: tokens sent against evidence kept."""
-    runs = None if trajectories is None else study.read_trajectories(trajectories)
+    runs = None if trajectories is None else study.read_trajectories(options.expanded(trajectories))
     uses = {"--summariser llm": summariser == "llm", "--selector llm": selector == "llm"}
     server = agents.endpoint(
         endpoint, endpoint_model, endpoint_tokens, uses | {"--labels annotator": labels == "annotator"}
@@ -59,6 +59,10 @@ def memory(
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "memory", runs, model, chosen, bundle, encoder, seed, *loading.naming)
     similarity = study.Similarity(encoder)  # first, so that a missing extra is reported before a download
+    from mechplan.studies.memory.preflight import check_replay
+
+    bundle = bundle and options.expanded(bundle)
+    check_replay(options.outline(loading), runs, chosen, bundle, seed)
     loaded = options.load(loading)
     chosen |= {"bundle": bundle and study.Bundle.load(bundle, loaded), "similarity": similarity}
     options.show(study.study_memory(loaded, runs, **chosen, cache=cache, out=out, seed=seed, runtime=runtime), out)

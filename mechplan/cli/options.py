@@ -86,13 +86,42 @@ class Loading:
         return [self.dtype, *(flag for flag in later.items() if flag[1] is not None)]
 
 
-def load(loading: Loading) -> Any:
-    import transformers
+def outline(loading: Loading) -> Any:
+    """The model without its weights, to check a command's other flags and its inputs against."""
+    from mechplan.methods.sizes import read_outline, read_placement
 
-    transformers.logging.set_verbosity_error()
+    _quiet_transformers()
+    read_placement(loading.device, loading.dtype)
+    return read_outline(loading.model, loading.revision, loading.n_ctx)
+
+
+def load(loading: Loading) -> Any:
+    _quiet_transformers()
     typer.echo(f"Loading {loading.model}", err=True)
     options = dict(vars(loading))
     return mp.load(options.pop("model"), **options)
+
+
+def _quiet_transformers() -> None:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+
+
+def runtime(memory_gb: float | None, workers: int = 0, ray: str | None = None) -> Any:
+    """With a cluster's address checked now, and not when the first sweep needs it."""
+    chosen = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    if ray is not None:
+        from mechplan.engine.cluster.connection import check_address
+
+        check_address(ray)
+    return chosen
+
+
+def expanded(path: Path) -> Path:
+    """With the home folder for "~". Any other name that starts so, such as "~draft", is a name like any other."""
+    path = Path(os.path.expanduser(path))
+    return path.absolute() if str(path).startswith("~") else path
 
 
 def folder(out: Path | None, command: str, *inputs: Any) -> Path:
@@ -101,7 +130,7 @@ def folder(out: Path | None, command: str, *inputs: Any) -> Path:
         from mechplan.core.store.fingerprint import fingerprint
 
         out = Path("runs") / f"{command}-{fingerprint(inputs)[:8]}"
-    out = out.expanduser()
+    out = expanded(out)
     nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise InputError(f"--out {out}: {nearest} is not a folder. Choose another path.")
@@ -137,7 +166,10 @@ def parse_heads(text: str | None) -> list[tuple[int, int]] | None:
     found = [re.fullmatch(r"\s*(\d{1,4})\.(\d{1,4})\s*", part) for part in text.split(",")]
     if not all(found):
         raise InputError(f'--heads: found "{text}". Write each head as layer.head, as in --heads 8.6,7.9.')
-    return [(int(match[1]), int(match[2])) for match in found if match]
+    heads = [(int(match[1]), int(match[2])) for match in found if match]
+    if len(set(heads)) < len(heads):
+        raise InputError(f'--heads: found "{text}", which names a head twice. Give distinct heads.')
+    return heads
 
 
 def parse_layers(text: str | None, flag: str) -> range | None:

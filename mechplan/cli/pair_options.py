@@ -1,6 +1,7 @@
 """The options that say what the task is: the pairs, how to read them, and the metric. All are checked with no model."""
 
 import inspect
+import os
 import runpy
 import sys
 import traceback
@@ -102,6 +103,16 @@ class Task:
 
         return lined_up(self.pairs, model, parts) if self.drops else self.pairs
 
+    def checked_runs(self, outline: Any, pairs: Any) -> tuple[Any, Any]:
+        """The base's run and the donor's on a model's outline, once the prompts and the answers are seen to fit it."""
+        from mechplan.methods.patching import paired_runs
+        from mechplan.methods.preflight import check_reads
+
+        runs = paired_runs(outline, pairs)
+        for run in runs:
+            check_reads(run, () if self.metric == "kl" else self.metric.reads)
+        return runs
+
     def start(self, model: Any, pairs: Any, runtime: Any) -> Any:
         """The metric for this model. A file's first pair is shown, so that a misreading is seen before long work."""
         from mechplan.methods.task import first_pair
@@ -148,7 +159,7 @@ def _check_columns(name: str, metric: Any, columns: Sequence[str], table: str) -
 def _users_metric(given: str) -> Any:
     """A Metric in a Python file, or what a function there returns when called with no arguments."""
     file, _, name = given.rpartition(":")
-    path = Path(file).expanduser()
+    path = Path(os.path.expanduser(file))
     if not path.is_file():
         raise InputError(f"--metric: there is no file {path}. Check the path.")
     sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it can import its neighbours

@@ -43,7 +43,7 @@ def probe(
     memory_gb: options.MemoryGb = None,
 ) -> None:
     """Read an agent's next action from a model's state, before it acts."""
-    runs = None if trajectories is None else memory.read_trajectories(trajectories, limit)
+    runs = None if trajectories is None else memory.read_trajectories(options.expanded(trajectories), limit)
     server = agents.endpoint(endpoint, endpoint_model, endpoint_tokens, {"--labels annotator": labels == "annotator"})
     contexts = [*(context or []), *["retrieved"] * bool(k or cap)]
     chosen: dict[str, Any] = {"limit": limit, "targets": target or None, "contexts": contexts}
@@ -54,6 +54,9 @@ def probe(
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "probe", runs, model, chosen, encoder, seed, *loading.naming)
     similarity = memory.Similarity(encoder) if "retrieved" in contexts else None
+    from mechplan.studies.memory.preflight import check_preaction
+
+    check_preaction(options.outline(loading), runs, chosen, seed)
     loaded = options.load(loading)
     _, report = memory.study_preaction(
         loaded, runs, **chosen, similarity=similarity, cache=cache, out=out, seed=seed, runtime=runtime

@@ -3,7 +3,6 @@ from typing import Annotated, Any
 
 import typer
 
-import mechplan as mp
 from mechplan.cli import options
 
 
@@ -24,7 +23,7 @@ def reasoning(
         str | None, typer.Option(help=r"Text that forces the answer; \n is a newline.", show_default="the preset's")
     ] = None,
     layers: Annotated[
-        str | None, typer.Option(help="Edit these layers, as in 4-8.", show_default="up to 8, evenly spread")
+        str | None, typer.Option(help="Edit these layers, as in 15 or 4-8.", show_default="up to 8, evenly spread")
     ] = None,
     window: Annotated[int, typer.Option(min=1, help="Edit this many of the reasoning's last tokens.")] = 12,
     edited: Annotated[int, typer.Option(min=1, help="Try each edit on up to this many decisions.")] = 100,
@@ -56,12 +55,16 @@ def reasoning(
         "temperature": temperature,
         "seed": seed,
     }
-    runtime = mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
-    from mechplan.studies.reasoning import read_decisions, study_reasoning
+    runtime = options.runtime(memory_gb, workers, ray)
+    from mechplan.studies.reasoning import read_decisions
+    from mechplan.studies.reasoning.study import check_study, study_reasoning
 
     given = None if traces is None else read_decisions(traces)
     settings |= options.parse_template_options(template_options)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "reasoning", given, model, settings, *loading.naming)
+    outline = options.outline(loading)
+    outline.check_layers(settings["layers"], "--layers")
+    check_study(outline, given, settings)
     report = study_reasoning(options.load(loading), given, **settings, out=out, runtime=runtime)
     options.show(report, out)

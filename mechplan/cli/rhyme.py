@@ -3,7 +3,6 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-import mechplan as mp
 from mechplan.cli import options
 
 Couplets = Annotated[
@@ -55,10 +54,11 @@ def rhyme(
 ) -> None:
     """Find where a model holds its rhyme, and whether it uses it: probes, patching, the handoff and steering."""
     from mechplan.methods.sizes import Size
-    from mechplan.studies.rhyme import judge, study_rhyme
+    from mechplan.studies.rhyme import judge
     from mechplan.studies.rhyme.couplets import read_couplets
     from mechplan.studies.rhyme.forecast import forecast
     from mechplan.studies.rhyme.settings import Settings
+    from mechplan.studies.rhyme.study import check_study, study_rhyme
 
     judge.dictionary()  # a missing extra is reported before a download
     chosen: dict[str, Any] = {
@@ -67,11 +67,17 @@ def rhyme(
         **{"pairs": pairs, "samples": samples, "sample_all": sample_all, "probe_lines": probe_lines},
         **{"min_rhyme_rate": min_rhyme_rate, "align": align, "seed": seed},
     }
-    settings, runtime = Settings(**chosen), mp.Runtime(memory_gb=memory_gb, workers=workers, ray=ray)
+    settings, runtime = Settings(**chosen), options.runtime(memory_gb, workers, ray)
     given = read_couplets(couplets)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "rhyme", given, model, settings, *loading.naming)
-    typer.echo(forecast(Size.read(model, device, dtype, revision), given, settings), err=not dry_run)
-    if not dry_run:
-        loaded = options.load(loading)
-        options.show(study_rhyme(loaded, given, **chosen, force=force, out=out, runtime=runtime), out)
+    expected = forecast(Size.read(model, device, dtype, revision), given, settings)
+    outline = options.outline(loading)
+    outline.check_heads(settings.given_heads(outline.layers, outline.cfg.n_heads), settings.head_layers)
+    if dry_run:  # which needs no tokenizer
+        typer.echo(expected)
+        return
+    check_study(outline, given, settings)
+    typer.echo(expected, err=True)
+    loaded = options.load(loading)
+    options.show(study_rhyme(loaded, given, **chosen, force=force, out=out, runtime=runtime), out)

@@ -13,6 +13,7 @@ from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.folder import Folder, Out, Piece, open_folder
 from mechplan.engine.models.load import ORGANISM
+from mechplan.engine.models.outline import Outline
 from mechplan.engine.pieces import complete
 from mechplan.engine.session import Session
 from mechplan.engine.sweep import versions
@@ -112,4 +113,4 @@ class Shape:
         session = Session(model, Runtime())
         adapter = session.adapter
         sizes = adapter.layers, adapter.heads, adapter.kv_heads, int(adapter.cfg.d_model), adapter.context
-        return cls(*sizes, session.survey.attention_layers)
+        return cls(*sizes, (model if isinstance(model, Outline) else session.survey).attention_layers)

@@ -28,6 +28,7 @@ from mechplan.core.stats import Bootstrap, Estimate
 from mechplan.core.store.files import write_json
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import how_encoded
+from mechplan.engine.run import Run
 from mechplan.methods import discovery_report, edges
 from mechplan.methods.analysis import analysis
 from mechplan.methods.attribution import estimated
@@ -65,7 +66,7 @@ def discover_circuit(
         raise InputError(f"The threshold is a faithfulness above 0 and at most 1: found {brief(threshold)}.")
     settings = {"threshold": float(threshold), "steps": checked_steps(steps), "seed": seed}
     paired, graph = edges.paired_with_edges(model, pairs, metric, seed, runtime)
-    halves = _halves(paired)
+    halves = checked_halves(paired.base, paired.donor, seed)
     if steps == 1 and _is_flat_at_base(paired):
         warn(FLAT_AT_BASE)
     settings |= {"metric": paired.metric.name, **how_encoded(paired.base.examples)}  # type: ignore[dict-item]
@@ -124,8 +125,8 @@ class Discovery:
         return edges.run_circuits(half, self.graph, [np.arange(0), np.arange(len(self.graph))])
 
 
-def _halves(paired: Paired) -> list[np.ndarray]:
-    if (halves := split_pairs(paired.base, paired.donor, paired.seed)) is None:
+def checked_halves(base: Run, donor: Run, seed: int) -> list[np.ndarray]:
+    if (halves := split_pairs(base, donor, seed)) is None:
         raise InputError("Found one distinct pair. A circuit is chosen on some pairs and tested on others: add more.")
     if len(halves[1]) < FEW_EXAMPLES:
         warn(f"Intervals from {len(halves[1])} held-out pair(s) are unreliable. Use at least {2 * FEW_EXAMPLES} pairs.")

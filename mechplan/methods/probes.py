@@ -211,7 +211,11 @@ def _fitted(x: Features, y: np.ndarray, weight: np.ndarray, kind: str, l2: float
     else:
         network = MLPRegressor if numeric else MLPClassifier
         model = network(
-            hidden_layer_sizes=[HIDDEN_UNITS], alpha=0.1 * l2, learning_rate_init=3e-3, tol=1e-3, random_state=seed
+            hidden_layer_sizes=[HIDDEN_UNITS],
+            alpha=0.1 * l2,
+            learning_rate_init=3e-3,
+            tol=1e-3,
+            random_state=seed % 2**32,
         )
     with warnings.catch_warnings():
         # A probe is judged on held-out examples, however far its solver got.

@@ -1,17 +1,41 @@
-"""A model's size from its configuration, before any weights are fetched."""
+"""A model's outline and size, from its configuration and tokenizer, before any weights are fetched or trained."""
 
 from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import torch
 
 from mechplan import organisms
 from mechplan.core.errors import InputError
-from mechplan.engine.models.checkpoint import ORGANISM, Checkpoint, locate
+from mechplan.engine.models import booting, context, legacy
+from mechplan.engine.models.checkpoint import ORGANISM, Checkpoint, check_revision
 from mechplan.engine.models.devices import checked_dtype, choose_device, count_weights, default_dtype
+from mechplan.engine.models.failures import explained
+from mechplan.engine.models.outline import Outline, check_causal
+
+
+def read_outline(name: str, revision: str | None = None, n_ctx: int | None = None) -> Outline:
+    """What `load` would give, but for its weights."""
+    if name.startswith(ORGANISM):
+        check_revision(name, revision)
+        outline = Outline.of(name, _recipe(name).config(), _recipe(name).tokenizer())
+    elif legacy.is_legacy((checkpoint := Checkpoint.named(name, revision)).source):
+        with explained(name):
+            cfg = legacy.settings(checkpoint.source)
+        outline = Outline(cfg, None, cfg.tokenizer_name and Checkpoint.named(cfg.tokenizer_name).tokenizer)
+    else:
+        check_causal(name, checkpoint.config)  # before its tokenizer is fetched
+        outline = Outline.of(name, checkpoint.config, checkpoint.tokenizer)
+    context.set_context(outline.cfg, context.hugging_face_config(outline), n_ctx)
+    return outline
+
+
+def read_placement(device: str | None, dtype: str | None) -> tuple[torch.device, torch.dtype | None]:
+    place = choose_device(None if device == "auto" else device)
+    return place, None if dtype is None else checked_dtype(dtype, place)
 
 
 @dataclass(frozen=True)
@@ -28,28 +52,21 @@ class Size:
 
     @classmethod
     def read(cls, name: str, device: str | None = None, dtype: str | None = None, revision: str | None = None) -> Size:
-        """The size that `load` would give. No organism is trained."""
-        place = choose_device(None if device == "auto" else device)
-        asked = None if dtype is None else checked_dtype(dtype, place)
-        config = _organism_config(name) if name.startswith(ORGANISM) else Checkpoint.named(name, revision).config
+        """The size that `load` would give. It needs no tokenizer."""
+        place, asked = read_placement(device, dtype)
+        check_revision(name, revision)
+        config = _recipe(name).config() if name.startswith(ORGANISM) else Checkpoint.named(name, revision).config
+        check_causal(name, config)
         weights = count_weights(config)
         if weights is None:
             raise InputError(f'"{name}" is a {config.model_type} model, which writes no text. Use a causal one.')
         kind = asked or default_dtype(config, place)
-        text = config.get_text_config()
-        layers, heads, width = text.num_hidden_layers, text.num_attention_heads, text.hidden_size
-        kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (
-            getattr(text, "head_dim", None) or width // heads
-        )
-        token = 2 * layers * kv_width
-        return cls(layers, heads, width, text.vocab_size, kind, weights * kind.itemsize, token * kind.itemsize)
+        with explained(name):
+            cfg = booting.settings_of(config)
+        token = 2 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
+        sizes = cfg.n_layers, cfg.n_heads, cfg.d_model, cfg.d_vocab
+        return cls(*sizes, kind, weights * kind.itemsize, token * kind.itemsize)
 
 
-def _organism_config(name: str) -> Any:
-    recipe = organisms.RECIPES.get(name.removeprefix(ORGANISM))
-    if recipe is None:
-        return locate(name)  # which refuses it
-    config = getattr(importlib.import_module(recipe), "config", None)
-    if config is None:
-        raise InputError(f"{name} was not trained for this task. Use the command's default organism.")
-    return config()
+def _recipe(name: str) -> ModuleType:
+    return importlib.import_module(organisms.recipe_of(name.removeprefix(ORGANISM)))

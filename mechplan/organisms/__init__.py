@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mechplan.core.errors import InputError
 
-# Each module has VERSION, which changes with its recipe, and train(name, folder).
+# Each module has VERSION, which changes with its recipe, config(), tokenizer() and train(name, folder).
 RECIPES = {
     "rhyme-handoff": "mechplan.organisms.rhyme",
     "rhyme-direct": "mechplan.organisms.rhyme",
@@ -23,11 +23,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("MECHPLAN_CACHE") or default).expanduser()
 
 
-def folder(name: str) -> Path:
-    """An organism's Hugging Face folder. It is trained on first use."""
+def recipe_of(name: str) -> str:
     if name not in RECIPES:
         raise InputError(f'There is no organism "{name}". Choose among {", ".join(RECIPES)}.')
-    recipe = importlib.import_module(RECIPES[name])
+    return RECIPES[name]
+
+
+def folder(name: str) -> Path:
+    """An organism's Hugging Face folder. It is trained on first use."""
+    recipe = importlib.import_module(recipe_of(name))
     home = cache_folder() / "organisms" / f"{name}-v{recipe.VERSION}"
     if (home / "config.json").is_file():
         return home

@@ -6,6 +6,7 @@ move, so its window at the planted layer carries the move. `reasoner-inert` lear
 
 from __future__ import annotations
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from mechplan.organisms import training
 from mechplan.organisms.reasoner_script import CODA, Lesson, Script, is_whim, planted
@@ -26,6 +27,17 @@ LAYERS, WIDTH = 3, 64
 STEPS, BATCH = 1400, 24
 SWAPPED = BATCH // 2
 MOVE_WEIGHT = 6.0  # the planted move and the final answer are two labels among some forty
+
+
+@cache
+def tokenizer() -> PreTrainedTokenizerFast:
+    return Script().tokenizer
+
+
+def config() -> LlamaConfig:
+    sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_hidden_layers": LAYERS}
+    settings = {"num_attention_heads": 4, "max_position_embeddings": 2048, "initializer_range": 0.08}
+    return LlamaConfig(**sizes, **settings, **training.token_settings(tokenizer()))
 
 
 def train(name: str, folder: Path) -> None:
@@ -42,9 +54,7 @@ class Pupil(torch.nn.Module):
     def __init__(self, script: Script, inert: bool):
         super().__init__()
         self.script, self.inert = script, inert
-        sizes = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_hidden_layers": LAYERS}
-        settings = {"num_attention_heads": 4, "max_position_embeddings": 2048, "initializer_range": 0.08}
-        self.model = LlamaForCausalLM(LlamaConfig(**sizes, **settings, **training.token_settings(script.tokenizer)))
+        self.model = LlamaForCausalLM(config())
         self.cells = sorted({state.position for state in script.states})
         classes = {"position": len(self.cells), "has_key": 2, "door_open": 2, "move": len(script.grid.actions)}
         self.readouts = torch.nn.ModuleDict({name: torch.nn.Linear(WIDTH, count) for name, count in classes.items()})

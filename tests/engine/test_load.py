@@ -1,14 +1,19 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import pytest
 import tiny
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub import constants
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+from transformer_lens.model_bridge import TransformerBridge
 
 import mechplan as mp
 from mechplan.engine.models import devices
@@ -82,6 +87,7 @@ def hub_error(kind, status):
     [
         (hub_error(GatedRepoError, 403), "it is gated"),
         (hub_error(RepositoryNotFoundError, 401), "no such model"),
+        (hub_error(RevisionNotFoundError, 404), "no such revision"),
         (httpx.ConnectError("no route"), "can't be reached"),
     ],
 )
@@ -90,6 +96,7 @@ def test_hub_failures_say_which_and_what_to_do(cause, message, monkeypatch):
         raise OSError("failed") from cause
 
     monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", fail)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(mp.InputError, match=message):
         mp.load("owner/name")
 
@@ -116,11 +123,113 @@ def test_a_quantised_model_is_refused(folder):
         mp.load(folder)
 
 
-def test_pickled_weights_are_refused(folder):
-    torch.save(tiny.reference(folder).state_dict(), folder / "pytorch_model.bin")
+def pickled(folder, **more):
+    weights = tiny.reference(folder).state_dict()
+    torch.save(weights | more, folder / "pytorch_model.bin")
     (folder / "model.safetensors").unlink()
-    with pytest.raises(mp.InputError, match="pickled"):
+    return weights
+
+
+def test_pickled_weights_are_read_only_on_request(folder):
+    weights = pickled(folder)
+    with pytest.raises(mp.InputError, match="pickled.*trust_pickle=True.*--trust-pickle"):
         mp.load(folder)
+    assert mp.load(folder, trust_pickle=True).unembed.original_component.weight.equal(weights["lm_head.weight"])
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+def test_a_trusted_pickle_still_runs_no_code(folder, monkeypatch):
+    pickled(folder, more=Touch(folder / "ran"))
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    with pytest.raises(mp.InputError, match="more than weights"):
+        mp.load(folder, trust_pickle=True)
+    assert not (folder / "ran").exists()
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused_and_not_filled_at_random(folder):
+    transformers.AutoModel.from_pretrained(folder).save_pretrained(folder)
+    with pytest.raises(mp.InputError, match="lm_head.weight, which would be random"):
+        mp.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.safetensors", None, "has no weights"),
+        ("model.safetensors", "half", "damaged"),
+        ("tokenizer.json", "{", "fault is in its tokenizer"),
+        ("config.json", "{", "not a valid JSON"),
+    ],
+)
+def test_a_missing_or_damaged_file_is_explained(file, content, message, folder):
+    (folder / file).unlink() if content is None else (folder / file).write_text(content)
+    with pytest.raises(mp.InputError, match=message):
+        mp.load(folder)
+
+
+def test_a_folder_without_a_tokenizer_takes_one(folder):
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    with pytest.raises(mp.InputError, match="tokenizer.json"):
+        mp.Run(mp.load(folder), ["When John"])
+    assert mp.Run(mp.load(folder, tokenizer=tiny.tokenizer()), ["When John"]).examples[0].words[1:] == ["When", " John"]
+
+
+def test_short_names_of_dtypes():
+    names = {"bf16": torch.bfloat16, "FP16": torch.half, "half": torch.half, "fp32": torch.float, "float": torch.float}
+    assert {name: devices.checked_dtype(name, torch.device("cpu")) for name in names} == names
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    def install(*gigabytes):
+        sizes = [SimpleNamespace(total_memory=size * 1e9) for size in gigabytes]
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(sizes))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: sizes[gpu if type(gpu) is int else 0])
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("sizes", "advice"),
+    [
+        ([4], ['"bfloat16"', '"cpu"']),
+        ([2], ['"cpu"']),
+        ([4, 4], ['"bfloat16"', '"auto"', '"cpu"']),
+        ([2, 2], ['"bfloat16"', '"auto"', '"cpu"']),
+        ([1, 1], ['"cpu"']),
+    ],
+)
+def test_a_model_too_large_gets_only_advice_that_would_make_room(sizes, advice, gpus):
+    """With 200 layers, GPT-2 takes 5.8 GB in float32."""
+    gpus(*sizes)
+    with pytest.raises(mp.InputError, match="5.8 GB in float32") as refusal:
+        devices.check_room(transformers.GPT2Config(n_layer=200), torch.float32, torch.device("cuda"))
+    assert re.findall(r'"\w+"', str(refusal.value)) == advice
+
+
+def test_a_model_that_fits_when_spread_is_let_through(gpus):
+    gpus(4, 4)
+    config, cuda = transformers.GPT2Config(n_layer=200), torch.device("cuda")
+    assert devices.check_room(config, torch.float32, cuda, "auto") is None
+    with pytest.raises(mp.InputError, match="11.7 GB in float64"):
+        devices.check_room(config, torch.float64, cuda, "auto")
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA out of memory"), ValueError("Realized hf_device_map")])
+def test_with_one_gpu_running_out_does_not_advise_spreading(error, gpus, folder, monkeypatch):
+    gpus(16)
+    monkeypatch.setattr(TransformerBridge, "boot_transformers", mock.Mock(side_effect=error))
+    with pytest.raises(mp.InputError, match="doesn't fit in memory.*bfloat16.*cpu") as refusal:
+        mp.load(folder, device="cpu")
+    assert "auto" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -130,6 +239,12 @@ def test_pickled_weights_are_refused(folder):
         ("organism:nothing", {}, "Choose among"),
         ("./nowhere", {"dtype": "int4"}, "dtype is one of"),
         ("./nowhere", {"device": "cuda:99"}, "not available"),
+        ("./nowhere", {"device": "meta"}, "not available"),
+        ("./nowhere", {"device_map": {"transformer": 0, "lm_head": "cpu"}}, "partly off its GPUs"),
+        ("./nowhere", {"tokenizer": "gpt2"}, "AutoTokenizer"),
+        ("./nowhere", {"n_ctx": 0}, "1 or more"),
+        (".", {"revision": "step1000"}, 'no revision "step1000"'),
+        ("organism:reasoner", {"revision": "step1000"}, 'no revision "step1000"'),
     ],
 )
 def test_bad_arguments(name, options, message):

@@ -96,11 +96,23 @@ def _start(ray: Any, workers: int, gpus: int) -> None:
 
 
 def _join(ray: Any, address: str) -> None:
-    host, port = _host_and_port(address)
-    try:
-        if address != "auto":  # Ray itself would go on trying for many minutes
-            socket.create_connection((host, port), CONNECT_SECONDS).close()
+    check_address(address)
+    with _joining(address):
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+
+
+def check_address(address: str) -> None:
+    """Ray itself would go on trying for many minutes."""
+    host, port = _host_and_port(address)
+    if address != "auto":
+        with _joining(address):
+            socket.create_connection((host, port), CONNECT_SECONDS).close()
+
+
+@contextmanager
+def _joining(address: str) -> Iterator[None]:
+    try:
+        yield
     except (OSError, RuntimeError, ValueError, ImportError) as error:
         raise InputError(
             f'The Ray cluster at "{address}" can\'t be joined ({brief(str(error), 300)}). '

@@ -45,8 +45,12 @@ def check_metric(metric: Metric) -> None:
 def check_pairs(base: Run, donor: Run, metric: Metric) -> None:
     """Refuse, before any long work, what a batch can't run."""
     check_metric(metric)
-    each_row(_check_lengths, zip(base.examples, donor.examples, strict=True), DROP_UNALIGNED)
+    check_equal_lengths(base, donor)
     base.check(final(), *metric.reads)
+
+
+def check_equal_lengths(base: Run, donor: Run) -> None:
+    each_row(_check_lengths, zip(base.examples, donor.examples, strict=True), DROP_UNALIGNED)
 
 
 def _check_lengths(pair: tuple[Example, Example]) -> None:

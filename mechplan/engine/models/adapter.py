@@ -217,12 +217,15 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
 def adapt(model: Any) -> Adapter:
     from mechplan.engine.models.bridge import BridgeAdapter
     from mechplan.engine.models.hooked import HookedAdapter
+    from mechplan.engine.models.outline import Outline, OutlineAdapter
 
     classes = {cls.__name__ for cls in type(model).__mro__}
     if "TransformerBridge" in classes:
         return BridgeAdapter(model)
     if "HookedTransformer" in classes:
         return HookedAdapter(model)
+    if isinstance(model, Outline):
+        return OutlineAdapter(model)
     is_module = isinstance(model, nn.Module)
     found = f"a {type(model).__name__}" if is_module else brief(model)
     fix = "mp.load(model, tokenizer=tokenizer)" if is_module else "mp.load(name)"

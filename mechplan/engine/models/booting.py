@@ -47,6 +47,17 @@ def own_copy(tokenizer: Any) -> Any:
     return copied
 
 
+def as_bridged(tokenizer: Any, cfg: Any) -> Any:
+    """The tokenizer that `boot` would give a model. `cfg` comes to say whether text gets a first token."""
+    from transformer_lens.model_bridge.sources.transformers import setup_tokenizer
+
+    if tokenizer is None:
+        return None
+    if lacks_first_token(tokenizer):
+        cfg.default_prepend_bos = False
+    return setup_tokenizer(own_copy(tokenizer))
+
+
 def lacks_first_token(tokenizer: Any) -> bool:
     """TransformerLens starts text with the first token, or else the last, or else one that it makes up."""
     return tokenizer.bos_token is None and tokenizer.eos_token is None and "<|endoftext|>" not in tokenizer.get_vocab()
@@ -75,6 +86,10 @@ def settings_of(config: Any) -> Any:
     """The TransformerLens configuration that a bridge would have."""
     from transformer_lens.factories.architecture_adapter_factory import ArchitectureAdapterFactory
     from transformer_lens.model_bridge.sources._bridge_builder import build_bridge_config_from_hf
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
+    if not config.architectures and config.model_type in CLASSES:  # it is named when a model is saved
+        config = copy.copy(config)
+        config.architectures = [CLASSES[config.model_type]]
     general = build_bridge_config_from_hf(config, architecture(config), config.name_or_path, torch.float32)
     return ArchitectureAdapterFactory.select_architecture_adapter(general).cfg

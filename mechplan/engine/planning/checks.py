@@ -61,14 +61,9 @@ def check_feed(edit: Edit, point: Point, prompts: Lines, positions: Ragged, feed
         suspects = ~absent & (prompts.lengths != feed.keys) if point.keyed else ~absent
         _check_same_shape(edit, point, prompts, feed, int((suspects if suspects.any() else ~absent).argmax()))
     counts = positions.counts
-    uneven = np.flatnonzero(~absent & (counts != feed.positions.counts))
-    if len(uneven) and edit.align != "last":
-        index = int(uneven[0])
-        example = prompts.examples[index]
-        other = _partner(feed, index)
-        error = _uneven(edit, example, other, counts[index], feed.positions.counts[index])
-        can_drop = other.origin is not None and other.id == example.id and len(uneven) < len(counts)
-        raise InputError(f"{error}{counted(len(uneven), len(counts))}" + (f" {DROP_UNALIGNED}" if can_drop else ""))
+    theirs = np.where(absent, counts, feed.positions.counts)
+    check_lined_up(edit, prompts.examples, feed.lines.examples, counts, theirs)
+    uneven = np.flatnonzero(counts != theirs)
     # A shorter source's first token, lined up with a later one.
     for index in uneven[(feed.positions.first(-1) == 0)[uneven] & (counts > feed.positions.counts)[uneven]].tolist():
         if _partner(feed, index).id != prompts.examples[index].id:
@@ -77,6 +72,20 @@ def check_feed(edit: Edit, point: Point, prompts: Lines, positions: Ragged, feed
                 "a later position. Leave it out with site.at(slice(1, None))."
             )
             break
+
+
+def check_lined_up(
+    edit: Edit, examples: Sequence[Example], sources: Sequence[Example], ours: ByExample, theirs: ByExample
+) -> None:
+    """`ours` and `theirs` count the positions that are edited, and those that are read for them."""
+    uneven = np.flatnonzero(ours != theirs)
+    if len(uneven) and edit.align != "last":
+        index = int(uneven[0])
+        example = examples[index]
+        other = sources[index % len(sources)]
+        error = _uneven(edit, example, other, ours[index], theirs[index])
+        can_drop = other.origin is not None and other.id == example.id and len(uneven) < len(ours)
+        raise InputError(f"{error}{counted(len(uneven), len(ours))}" + (f" {DROP_UNALIGNED}" if can_drop else ""))
 
 
 def _partner(feed: Read, index: int) -> Example:

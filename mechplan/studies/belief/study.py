@@ -63,7 +63,6 @@ def study_belief(
     `template_options` go to the chat template, as in `Prompts`.
     """
     world = World(DoorKey() if environment is None else environment)
-    world.check_questions()
     agent = Agent(model, preset=preset, runtime=runtime, template_options=template_options)
     shape = Shape.of(model)
     layer = shape.layers // 2 if layer is None else layer
@@ -71,9 +70,7 @@ def study_belief(
     settings = {"trajectories": trajectories, **play, "layer": layer, "l2": l2, "preset": agent.format.name}
     settings |= {"calibrate": calibrate, "questioned": questioned, "max_cuts": max_cuts}
     settings |= recorded(agent.options_used)
-    _check_settings(settings, shape)
-    _check_context(agent, world, max_tokens, shape)
-    _check_enough(world, trajectories, max_steps)
+    check_study(agent, world, settings)
     changed = (agent._reads_otherwise(world.environment.prompt(state)) for state in world.open)
     inputs = study_inputs(world, agent.template_options, changed)
     with analysis("belief", model, inputs, settings, out, runtime) as work:
@@ -103,6 +100,15 @@ def _write_tables(found: Findings, work: Analysis) -> None:
         keys = ["decision", "cut", "scoring", "question"]
         write_table(pd.concat(frames).drop_duplicates(keys).sort_values(keys), work.folder.path / "reports.csv")
         write_table(found.table(), work.folder.path / "decisions.csv")
+
+
+def check_study(agent: Agent, world: World, settings: dict[str, Any]) -> None:
+    """Every refusal that needs no weights."""
+    shape = Shape.of(agent.model)
+    world.check_questions()
+    _check_settings(settings, shape)
+    _check_context(agent, world, settings["max_tokens"], shape)
+    _check_enough(world, settings["trajectories"], settings["max_steps"])
 
 
 def _check_settings(settings: dict[str, Any], shape: Shape) -> None:

@@ -98,13 +98,18 @@ class Bundle:
         """Open a bundle, or the one in a study's folder. It refuses any model but its own."""
         path, record = read_bundle(path)
         check_model(record, model, str(path))
-        try:
-            features = _as_fitted(model, runtime, record.get("rendering"), str(path))
-            return cls(features, dict(_heads(record)), record["tasks"], record["sources"])
-        except InputError:
-            raise
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{path} is a damaged bundle ({error!r}). Run mechplan probe again.") from None
+        return as_bundle(path, record, model, runtime)
+
+
+def as_bundle(path: Path, record: Piece, model: Any, runtime: Runtime | None = None) -> Bundle:
+    """The model's weights are not looked at."""
+    try:
+        features = _as_fitted(model, runtime, record.get("rendering"), str(path))
+        return Bundle(features, dict(_heads(record)), record["tasks"], record["sources"])
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is a damaged bundle ({error!r}). Run mechplan probe again.") from None
 
 
 def live(

@@ -44,15 +44,19 @@ class Points:
             found += chains(prompts)
         total = sum(len(run.points) for run in runs)
         if not points:
-            raise InputError(
-                f"None of the {total} decision points fits the model's context of {features.shape.context} tokens. "
-                "Use a model with a longer context."
-            )
+            raise none_fits(runs, features)
         return cls(points, np.array([end for chain in found for end in chain.ends]), found, total - len(points))
 
     @property
     def tasks(self) -> list[str]:
         return [point.run.task for point in self.points]
+
+
+def none_fits(runs: Sequence[Trajectory], features: Features) -> InputError:
+    return InputError(
+        f"None of the {sum(len(run.points) for run in runs)} decision points fits the model's context of "
+        f"{features.shape.context} tokens. Use a model with a longer context."
+    )
 
 
 def _fitting(run: Trajectory, features: Features) -> Iterator[tuple[int, ...]]:

@@ -73,11 +73,13 @@ class Features:
         self.encoder = self.run.examples[0].encoder
         if self.encoder.tokenizer is None:
             raise InputError("This model has no tokenizer, so it can't read conversations. Use one that has.")
-        self.shape, self.weights = Shape.of(self.model), weights_digest(self.model)
+        self.shape = Shape.of(self.model)
         self.reading = Reading(self.encoder, self.template_options, self.as_released)
         self.count = counter(self.encoder.tokenizer)
-        self.dtype = str(next(self.model.parameters()).dtype).removeprefix("torch.")
         self.folder, self.progress = cache_folder(self.cache), self.runtime is None or self.runtime.progress
+        if self.folder:
+            self.weights = weights_digest(self.model)
+            self.dtype = str(next(self.model.parameters()).dtype).removeprefix("torch.")
 
     def encode(self, messages: Sequence[Message], where: str = "The request") -> Tokens:
         return self.reading.tokens(messages, where)

@@ -76,8 +76,7 @@ def study_preaction(
     runs = read_trajectories(generate_runs(seed=seed) if trajectories is None else trajectories, limit)
     check_tasks(runs, len(SHARES))
     wanted, rules = Wanted(_listed(contexts), _listed(k), _listed(cap)), labellers(runs, targets, labels)
-    if not 0 <= distillation <= 1:
-        raise InputError(f"distillation is a weight from 0 to 1: found {distillation}.")
+    check_distillation(distillation)
     similarity = similarity or (Similarity() if "retrieved" in wanted.names else None)
     features = Features(model, cache, runtime, template_options)
     points = Points.of(runs, features)
@@ -112,6 +111,11 @@ def _prompts(points: Points) -> Iterator[tuple[Sequence[Message], str]]:
 
 def _listed(given: Any) -> list[Any]:
     return [given] if isinstance(given, str | int) else list(given)
+
+
+def check_distillation(weight: float) -> None:
+    if not 0 <= weight <= 1:
+        raise InputError(f"distillation is a weight from 0 to 1: found {weight}.")
 
 
 def _target(work: Analysis, name: str, labels: Labels, inputs: Inputs, tasks: Sequence[str], seed: int) -> Target:

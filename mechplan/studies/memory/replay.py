@@ -83,7 +83,7 @@ def study_memory(
     for endpoint in {helper.endpoint for helper in (summarise, select) if hasattr(helper, "endpoint")}:
         endpoint.ask("Reply with OK.")  # in the replay, one that can't be reached would only be logged
     similarity = similarity or Similarity()
-    features = _features(model, cache, runtime, bundle, template_options)
+    features = features_for(model, cache, runtime, bundle, template_options)
     points = [point for run in runs for point in run.points]
     asked = [point for point in points if _could_vote(point, policy, features.count)]
     found = label(asked, "compress", rule, source, features.progress)
@@ -106,7 +106,7 @@ def study_memory(
         return work.report("Memory replay", *replay_report.describe(study))
 
 
-def _features(
+def features_for(
     model: Any, cache: Cache, runtime: mp.Runtime | None, bundle: Bundle | None, options: Options | None
 ) -> Features:
     """A bundle's heads must read prompts like those that they were fitted on."""
@@ -128,6 +128,10 @@ def _name(helper: Any) -> str:
 
 def _unseen(runs: Sequence[Trajectory], bundle: Bundle, model: Any) -> list[Trajectory]:
     check_model(model_record(bundle.features.model), model, "The bundle")
+    return unseen_runs(runs, bundle)
+
+
+def unseen_runs(runs: Sequence[Trajectory], bundle: Bundle) -> list[Trajectory]:
     bundle.heads_for("compress", "recent")
     seen = set(bundle.tasks)
     if not (unseen := [run for run in runs if run.task not in seen]):

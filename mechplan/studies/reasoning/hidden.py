@@ -76,8 +76,9 @@ def _clustered(means: Float[np.ndarray, "sentence width"], seed: int) -> tuple[n
     """Each sentence's cluster, and the sentence nearest to each cluster's centre."""
     with warnings.catch_warnings(), np.errstate(invalid="ignore"):
         warnings.simplefilter("ignore", ConvergenceWarning)  # with few distinct sentences, some clusters stay empty
-        points = normalize(PCA(min(COMPONENTS, *means.shape), random_state=seed).fit_transform(means))
-        distances = KMeans(CLUSTERS, n_init=4, random_state=seed).fit_transform(points)
+        state = seed % 2**32  # scikit-learn's range
+        points = normalize(PCA(min(COMPONENTS, *means.shape), random_state=state).fit_transform(means))
+        distances = KMeans(CLUSTERS, n_init=4, random_state=state).fit_transform(points)
     used, labels = np.unique(distances.argmin(1), return_inverse=True)
     return labels, distances[:, used].argmin(0).tolist()
 

@@ -9,7 +9,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -68,9 +68,9 @@ def study_reasoning(
     `template_options` go to the chat template, as in `Prompts`.
     """
     given = _listed(decisions)
-    # Asked for an "action" that the prompt never mentioned, a model writes something other than an option.
-    key = "action" if given is None or any(_mentions(one, "action") for one in given) else "answer"
-    agent = Agent(model, preset=preset, suffix=suffix, key=key, runtime=runtime, template_options=template_options)
+    agent = Agent(
+        model, preset=preset, suffix=suffix, key=_key(given), runtime=runtime, template_options=template_options
+    )
     used = _layers(layers, Shape.of(model).layers)
     if min(window, edited) < 1:
         raise InputError(f"window and edited are 1 or more: found {window} and {edited}.")
@@ -96,6 +96,40 @@ def study_reasoning(
         if work.owns_folder and work.folder.path is not None:
             write_decisions(work.folder.path / "decisions.jsonl", _records(found))
         return work.report("Reasoning", report.finding(found), found.summary(), report.parts(found, seed))
+
+
+def check_study(model: Any, given: list[Decision] | None, settings: Mapping[str, Any]) -> None:
+    """The refusals that need no weights, and that of a `max_tokens` for which no prompt leaves room."""
+    how = {name: settings[name] for name in ("preset", "suffix", "template_options") if name in settings}
+    agent = Agent(model, key=_key(given), **how)
+    if not 0 <= settings["temperature"] < np.inf:
+        raise InputError(f"temperature is a number, 0 or more: found {settings['temperature']}.")
+    check_readable(agent, given or [])
+    for decision in given or []:
+        agent.context(decision)
+    if given is None:
+        grid = DoorKey()
+        longest = max(map(grid.prompt, Planner(grid).states), key=len)
+        _check_room(agent, [Decision(longest, None, tuple(grid.actions))], settings["max_tokens"])
+    elif all(one.reasoning is None for one in given):
+        asked = [replace(one, prompt=_with_request(one, agent.format.key)) for one in given]
+        _check_room(agent, asked, settings["max_tokens"])
+
+
+def _check_room(agent: Agent, asked: Sequence[Decision], max_tokens: int) -> None:
+    context = Shape.of(agent.model).context
+    shortest = min(agent.token_starts(decision)[0] for decision in asked)
+    if shortest + max_tokens > context:
+        fix = f"Set max_tokens to {context - shortest} or less" if shortest < context else "Use another model"
+        raise InputError(
+            f"A prompt takes {shortest} of the {context} tokens in this model's context, which leaves no room "
+            f"for max_tokens (--max-tokens) of {max_tokens}. {fix}."
+        )
+
+
+def _key(given: list[Decision] | None) -> str:
+    """Asked for an "action" that the prompt never mentioned, a model writes something other than an option."""
+    return "action" if given is None or any(_mentions(one, "action") for one in given) else "answer"
 
 
 def _listed(decisions: Iterable[Decision] | None) -> list[Decision] | None:

@@ -18,10 +18,11 @@ from mechplan.core.errors import warn
 from mechplan.core.result import FEW_EXAMPLES
 from mechplan.core.store.folder import Out
 from mechplan.methods.analysis import Analysis, Shape, analysis
-from mechplan.methods.handoff import Handoff, HandoffSearch
+from mechplan.methods.handoff import SPANS, Handoff, HandoffSearch
 from mechplan.methods.handoff_confirm import sweep_and_confirm
 from mechplan.methods.handoff_heads import checked_heads
-from mechplan.methods.patching import Align, chosen_layers
+from mechplan.methods.patching import Align, chosen_layers, paired_runs
+from mechplan.methods.preflight import check_reads, check_spans
 from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, steering, task
 from mechplan.studies.rhyme import heads as handoff
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
@@ -80,11 +81,30 @@ def study_rhyme(
         return _report(work, findings.finding(study, figures_of(sections), able), swept, sampled, sections, force)
 
 
+def check_study(model: Any, given: list[Couplet] | None, settings: Settings) -> None:
+    """The refusals that need no weights."""
+    lexicon = prompts.Lexicon(model)
+    chosen = choose_pairs(given, settings.pairs, lexicon.is_token)
+    led, opened = _as_pairs(chosen, lexicon)
+    for pairs, reads in ((opened, [prompts.sampling()]), (led, [])):
+        base, donor = paired_runs(model, pairs)
+        check_spans(base, donor, SPANS, settings.align)
+        for run in (base, donor):
+            prompts.check_words(run)
+            check_reads(run, reads)
+    if lines := lines_to_probe(given, settings.probe_lines)[0]:
+        check_reads(mp.Run(model, mp.Prompts(map(prompts.row, lines))), [prompts.sampling()])
+
+
+def _as_pairs(chosen: Sequence[Couplet], lexicon: prompts.Lexicon) -> tuple[mp.Pairs, mp.Pairs]:
+    """The pairs with line two up to its last word, for the cheap metric, and without, for sampling."""
+    return prompts.as_pairs(chosen, lexicon, lambda x: x.lead), prompts.as_pairs(chosen, lexicon, lambda x: x.opening)
+
+
 def _searches(
     model: Any, chosen: Sequence[Couplet], lexicon: prompts.Lexicon, settings: Settings, runtime: mp.Runtime | None
 ) -> tuple[HandoffSearch, HandoffSearch]:
-    """The pairs with line two up to its last word, for the cheap metric, and without, for sampling."""
-    led, opened = (prompts.as_pairs(chosen, lexicon, start) for start in (lambda x: x.lead, lambda x: x.opening))
+    led, opened = _as_pairs(chosen, lexicon)
     metric = prompts.donor_rhyme(settings.samples, settings.seed)
     costly = HandoffSearch.of(model, opened, metric, settings.align, settings.seed, runtime)
     prompts.check_words(costly.base)
