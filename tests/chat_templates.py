@@ -30,4 +30,8 @@ MAPPED_ARGUMENTS = NATIVE_TOOLS.replace(
     "{{ call.function.arguments }}",
     "{% if call.function.arguments is mapping %}{{ call.function.arguments | tojson }}{% endif %}",
 )
+QUOTED_ARGUMENTS = NATIVE_TOOLS.replace("call.function.arguments", "call.function.arguments | tojson")
+PARTS_ONLY = turns(
+    before="<s>", turn=TURN.replace("{{ m.content }}", "{% for x in m.content %}{{ x.text }}{% endfor %}")
+)
 ALL = {name: text for name, text in vars().items() if name.isupper() and "messages" in text} | {"USUAL": tiny.CHAT}

@@ -14,7 +14,7 @@ from typing import Any
 from mechplan.core.encoder import Rendered
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.messages import Message, Turns, alternating, as_text, calls_as_text, checked_messages, rewritings
-from mechplan.core.templates import Options, applied, template_text
+from mechplan.core.templates import Options, applied, own_special_tokens, template_text
 
 _MARK = re.compile(r"qzx\d+xzq")
 
@@ -26,6 +26,7 @@ def render_chat(
     options = options or {}
     if not template_text(tokenizer, options):
         raise InputError(f"{where} is a list of chat messages, and this model has no chat template. Give plain text.")
+    options = {**own_special_tokens(tokenizer), **options}
     problems = []
     for turns, changes in rewritings(checked_messages(messages, where)):
         try:

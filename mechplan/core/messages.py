@@ -47,7 +47,8 @@ def rewritings(messages: Turns) -> Iterator[tuple[Turns, list[str]]]:
     forms = [[], [_tidied], [calls_as_text], [calls_as_text, _results_as_user, _joined]]
     ways = [[*role, *opening, *form] for role, opening, form in product(roles, [[], [_user_first]], forms)]
     tried: list[Turns] = []
-    for way in [*ways, [_one_turn]]:
+    ways.append([_one_turn])
+    for way in [*ways, *([*way, _in_parts] for way in ways)]:
         turns, changes = _rewritten(messages, way)
         if turns not in tried:
             tried.append(turns)
@@ -88,6 +89,11 @@ def _parsed(call: Mapping[str, Any]) -> Mapping[str, Any]:
     with suppress(KeyError, TypeError, ValueError, RecursionError):
         function["arguments"] = json.loads(function["arguments"])
     return {"type": "function", **call, "function": function}
+
+
+def _in_parts(turns: Turns) -> Turns:
+    """Some templates of multimodal models print only content that is a list of parts."""
+    return [{**turn, "content": [{"type": "text", "text": _content_text(turn)}]} for turn in turns]
 
 
 def _results_as_user(turns: Turns) -> Turns:

@@ -82,6 +82,13 @@ def options_used(tokenizer: Any, options: Options) -> dict[str, Any]:
     return ({"date": DATE} if "strftime_now" in template else {}) | dict(options)
 
 
+def own_special_tokens(tokenizer: Any) -> Options:
+    """TransformerLens gives a tokenizer that has no first token its last for one. A template must not print that."""
+    first = tokenizer.bos_token
+    is_lent = first == tokenizer.eos_token and first != str(tokenizer.init_kwargs.get("bos_token"))
+    return {"bos_token": ""} if is_lent else {}
+
+
 def recorded(used: Options) -> dict[str, Options]:
     """An entry for a result's provenance or a study's settings, if there is anything to say."""
     return {"template_options": used} if used else {}

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import mechplan as mp
 from mechplan.core.encoder import Encoder
+from mechplan.engine.cluster.worker import Worker, packed_task
 
 WORDS = tiny.tokenizer()
 ASKED = [{"role": "user", "content": "When John and Mary went"}]
@@ -49,7 +50,7 @@ def model_with(tiny_model, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::mechplan.MechplanWarning")
-@pytest.mark.parametrize("name", sorted(templates.ALL.keys() - {"DATED"}))
+@pytest.mark.parametrize("name", sorted(templates.ALL.keys() - {"DATED", "PARTS_ONLY"}))
 def test_messages_give_exactly_the_templates_ids(name):
     assert example(templates.ALL[name], ASKED).tokens == theirs(WORDS, ASKED)
     if name != "LAST_ONLY":
@@ -71,6 +72,16 @@ def test_pairs_and_branches_get_no_first_token_that_the_template_lacks(model_wit
     assert base.measure(mp.logit_diff()).provenance["prepend_bos"] is False
     text, forced = (base.on(x).examples[0] for x in (["When"], mp.Prompts([ASKED], prepend_bos=True)))
     assert text.tokens[0] == model.tokenizer.bos_token_id and forced.tokens == (text.tokens[0], *one.tokens)
+
+
+@pytest.mark.parametrize("first", [None, "</s>"])
+def test_a_first_token_that_only_transformerlens_gave_the_tokenizer_is_not_printed(first, tmp_path):
+    words = tiny.tokenizer()
+    words.bos_token = first
+    words.chat_template = templates.turns(before="{{ bos_token }}")
+    folder = tiny.save("gpt2", tmp_path, words)
+    for model in (mp.load(folder), mp.load(tiny.reference(folder), tokenizer=words)):
+        assert mp.Run(model, [ASKED]).examples[0].tokens == theirs(words, ASKED)
 
 
 def find_flight(code: str):
@@ -175,9 +186,23 @@ def test_content_in_parts_is_not_printed_as_a_list():
     assert example(tiny.CHAT, parts).tokens == theirs(WORDS, ASKED)
 
 
+@pytest.mark.filterwarnings("error::mechplan.MechplanWarning")
+def test_a_template_that_prints_only_parts_gets_text_as_one():
+    parts = [{"role": "user", "content": [{"type": "text", "text": ASKED[0]["content"]}]}]
+    assert example(templates.PARTS_ONLY, ASKED).tokens == theirs(WORDS, parts) != theirs(WORDS, ASKED)
+
+
 @pytest.mark.parametrize(
     ("template", "message"), [("Hello", 'leaves out a message in the role "user"'), ("{{ 1 / 0 }}", "refuses")]
 )
 def test_a_message_that_cannot_reach_the_model_is_named(template, message):
     with pytest.raises(mp.InputError, match=f"Prompt 1: .*{message}"):
         example(template, ASKED)
+
+
+def test_a_worker_branches_a_chat_prompt_as_the_driver_does(model_with):
+    run = mp.Run(model_with(templates.NO_FIRST_TOKEN), [ASKED]).branch(-2, " to")
+    worker = Worker(torch.get_num_threads(), 0, [])
+    worker.model = run.model
+    piece = worker.run(packed_task(lambda: {"tokens": run.branch(3).examples[0].tokens}, run.model)).piece
+    assert tuple(piece["tokens"]) == theirs(run.model.tokenizer, ASKED)[:4]

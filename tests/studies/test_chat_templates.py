@@ -15,7 +15,7 @@ import torch
 from safetensors.numpy import load_file
 
 import mechplan as mp
-from mechplan.studies.memory import Bundle, generate_runs, study_preaction
+from mechplan.studies.memory import Bundle, generate_runs, read_trajectories, study_preaction
 from mechplan.studies.memory.features import Features
 from mechplan.studies.reasoning import Agent, Decision
 
@@ -59,6 +59,16 @@ def test_agents_and_features_read_the_templates_ids(template, options, model_wit
 def test_text_that_has_been_through_the_template_starts_as_the_template_does(template, first, model_with):
     agent = Agent(model_with(template))
     assert agent.run([Decision("</s>", "", ("Tom", "Sid"))], "").examples[0].tokens == (*first, 0)
+
+
+@pytest.mark.parametrize("arguments", [{"code": "X7"}, '{"code": "X7"}'])
+def test_a_logs_tool_calls_reach_the_template_as_they_were_given(arguments, model_with):
+    model = model_with(templates.QUOTED_ARGUMENTS)
+    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": arguments}}
+    history = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "4A"}]
+    (run,) = read_trajectories([{"messages": [*history, {"role": "assistant", "content": "Done"}]}])
+    expected = model.tokenizer.apply_chat_template(history, add_generation_prompt=True, return_dict=True)["input_ids"]
+    assert Features(model, False).encode(run.points[-1].history.messages) == tuple(expected)
 
 
 def test_a_bundle_keeps_its_rendering_and_refuses_another_template(model_with, tmp_path):

@@ -11,6 +11,10 @@ ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"dev
 UNSEEN = ("thinking", "redacted_thinking")  # an API drops these from later requests
 
 
+class _Dumped(str):
+    """A call's arguments, which were given as a mapping."""
+
+
 def check(message: Any, where: str) -> None:
     role = message.get("role") if isinstance(message, Mapping) else None
     if not isinstance(role, str) or role not in ROLES:
@@ -72,8 +76,22 @@ def _calls(message: Message, parts: list[Any], number: int) -> list[dict[str, An
 
 
 def _call(key: Any, name: Any, arguments: Any) -> dict[str, Any]:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    text = arguments if isinstance(arguments, str) else _Dumped(json.dumps(arguments, ensure_ascii=False))
     return {"id": key, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def with_arguments_as_given(message: Message) -> Message:
+    """For a chat template, which may quote text where it would print a mapping as it is."""
+    if not message.get("tool_calls"):
+        return message
+    return {**message, "tool_calls": [_as_given(call) for call in message["tool_calls"]]}
+
+
+def _as_given(call: Mapping[str, Any]) -> Mapping[str, Any]:
+    arguments = call.get("function", {}).get("arguments")
+    if not isinstance(arguments, _Dumped):
+        return call
+    return {**call, "function": {**call["function"], "arguments": json.loads(arguments)}}
 
 
 def _answered(message: Message, previous: Message) -> Any:

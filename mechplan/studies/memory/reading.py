@@ -12,6 +12,7 @@ from mechplan.core.messages import Message
 from mechplan.core.rerendered import has_changed
 from mechplan.core.templates import Options, checked_options, options_used, template_text
 from mechplan.studies.memory.conversation import text_of
+from mechplan.studies.memory.formats import with_arguments_as_given
 
 
 class Reading:
@@ -40,4 +41,4 @@ class Reading:
             return f"{text_of(messages)}\nassistant:"
         if self.as_released:
             return render_as_released(self.encoder.tokenizer, messages, where, datetime.date.today().isoformat())
-        return render_chat(self.encoder.tokenizer, messages, where, self.options)
+        return render_chat(self.encoder.tokenizer, list(map(with_arguments_as_given, messages)), where, self.options)
