@@ -60,6 +60,8 @@ def token_ids(entry: Any, column: str, where: str) -> Any:
         entry = written_list(entry) or entry
     if isinstance(entry, list | tuple):
         return [token_ids(one, column, where) for one in entry]
+    if re.fullmatch(r"\s*[0-9]{1,3}\.000\s*", str(entry)):
+        raise InputError(f'{where}: "{column}" holds {brief(entry)}, which may mean thousands. Write digits alone.')
     if found := _ID.fullmatch(str(entry)):
         return int(found[1])
     raise InputError(

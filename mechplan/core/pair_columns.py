@@ -55,7 +55,7 @@ class Layout:
         roles = own | self._guessed(own)
         if missing := [role for role in PROMPTS if role not in roles]:
             raise InputError(
-                f"{table} lacks the column{'s' * (len(missing) > 1)} {' and '.join(missing)}, which hold a pair's "
+                f"{table} lacks the column{'s' * (len(missing) > 1)} {' and '.join(missing)}, for a pair's "
                 f"two prompts (found {brief(self._columns, 200)}). {how_to_rename(missing[0])}"
             )
         self.taken = {role: self._olds[name] for role, name in roles.items()}

@@ -133,7 +133,8 @@ class PairTable:
 
 
 def _year(entry: Any) -> str:
-    return str(entry).strip().removesuffix(".0").zfill(2)
+    digits = str(entry).strip().removesuffix(".0")
+    return digits and digits.zfill(2)
 
 
 def _is_start_year(entry: Any, prompt: Any) -> bool:

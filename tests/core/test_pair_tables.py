@@ -89,7 +89,10 @@ def test_a_start_year_becomes_the_later_and_the_earlier_years(column, read_csv, 
     assert "base_answer" not in held(read_csv({**texts, column: [1, 0]}))
 
 
+YEARS = {"clean": ["From 1297 to 12"] * 3, "corrupted": ["From 1201 to 12"] * 3}
 REFUSED = [
+    ({**YEARS, "label": ["97", "97", ""]}, None, "row 3: .* Give a year"),
+    ({**PROMPTS, "base_answer_id": ["14.000", "15"]}, None, "row 1: .* may mean thousands"),
     (named(PROMPTS, "one two"), None, 'lacks the columns base and donor.*rename={"COLUMN": "base"}'),
     (named(PROMPTS, "one two"), {"base": "one"}, 'no column "base" to rename'),
     ({**TEXTS, "other": "x"}, {"other": "donor"}, 'would both be "donor"'),
@@ -99,6 +102,13 @@ REFUSED = [
     ({**PROMPTS, "base_answer_id": [1.5, 2]}, None, "row 1: .* 1 of the 2 rows can't be used"),
     ({**PROMPTS, "answers": [[[0], [1]]] * 2, "wrong_answers": [[[1], [0]]] * 2}, None, "for each position"),
 ]
+
+
+@pytest.mark.parametrize("first", ["```json", "// exported"])
+def test_json_under_a_fence_or_a_comment_is_refused_as_json(first, tmp_path):
+    (tmp_path / "pairs.json").write_text(first + '\n[{"base": "a", "donor": "b"}]')
+    with pytest.raises(mp.InputError, match="line 1: this is not valid JSON"):
+        mp.Pairs.read(tmp_path / "pairs.json")
 
 
 @pytest.mark.parametrize(("frame", "rename", "words"), REFUSED)

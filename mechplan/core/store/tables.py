@@ -123,7 +123,8 @@ def _from_file(path: str, known: Collection[str], check_header: HeaderCheck) -> 
     del data
     _check_count(path, text.count("\n") // 4)  # or a file of empty lines would take long to search
     is_json = re.match(r"\s*[\[{]", text) and not {".csv", ".tsv"} & set(Path(path).suffixes)
-    if is_json or re.match(r'\s*(\[\s*)?\{\s*"', text):
+    is_annotated = re.match(r"\s*(```|//|/\*)", text) and {".json", ".jsonl"} & set(Path(path).suffixes)
+    if is_json or is_annotated or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return Table(path, _json_records(text, path, known))
     return _from_csv(text, path, known, check_header)
 
