@@ -86,6 +86,14 @@ def test_a_bundle_keeps_its_rendering_and_refuses_another_template(model_with, t
         Bundle.load(tmp_path, model_with(templates.NO_FIRST_TOKEN))
 
 
+def test_a_version_2_bundle_loads_with_its_date(tiny_model, monkeypatch):
+    model = tiny_model("llama")
+    monkeypatch.setattr(model.tokenizer, "chat_template", templates.DATED)
+    bundle = Bundle.load(released.SETS.parent / "bundle-v2.safetensors", model)
+    assert "4 March 2025" in model.tokenizer.decode(bundle.features.encode(ASKED))
+    assert bundle.tasks == ["a"] and bundle.vote(ASKED)
+
+
 @pytest.fixture
 def saved(case, tmp_path, monkeypatch):
     """The case's function. Its folder, as version 0.1.0 left it, is "saved"."""
