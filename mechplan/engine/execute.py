@@ -19,10 +19,10 @@ from mechplan.engine.executors import fast, plain
 from mechplan.engine.executors.blocks import Block, Overflow
 from mechplan.engine.executors.self_check import self_check
 from mechplan.engine.executors.torch_hooks import UnsafeReuse
+from mechplan.engine.models.memory import DoesNotFit, is_out_of_memory
 from mechplan.engine.planning.binding import bind
-from mechplan.engine.planning.budget import DoesNotFit, is_out_of_memory
 from mechplan.engine.planning.chunks import Pending, chunks
-from mechplan.engine.planning.jobs import Request, read_of
+from mechplan.engine.planning.jobs import Generation, Request, read_of
 from mechplan.engine.session import Session
 
 if TYPE_CHECKING:
@@ -111,24 +111,26 @@ def _unchecked(session: Session, request: Request, pending: Pending, reuse: bool
 
 
 def _may_reuse(run: Run, request: Request) -> bool:
-    session, survey = run.session, run.session.survey
+    session = run.session
     if session.runtime.executor == "plain":
         return False
     if session.adapter.has_user_hooks():
         return _fall_back(session, "the model has hooks attached")
-    if not survey.checked:
-        try:
-            survey.reuse_problem = self_check(run, _last_logits)
-        except UnsafeReuse as reason:
-            return _fall_back(session, str(reason))
-        survey.checked = True
-    problem = survey.reuse_problem or _needs_plain(request, survey.final.order)
+    try:
+        problem = session.once("reuse", partial(self_check, run, _last_logits))
+    except UnsafeReuse as reason:
+        return _fall_back(session, str(reason))
+    problem = problem or _needs_plain(session, request)
     return problem is None or _fall_back(session, problem)
 
 
-def _needs_plain(request: Request, final_order: int) -> str | None:
+def _needs_plain(session: Session, request: Request) -> str | None:
     if request.has_hooks:
         return "a raw hook function sees whole batches"
+    sampled = [one.sampling.max_tokens for one in request.wanted[0] if isinstance(one, Generation)]
+    if max(map(len, request.sequences)) + max(sampled, default=0) > session.adapter.longest_reused:
+        return "this model attends within chunks, and the text may span more than one"
+    final_order = session.survey.final.order
     changes = {change for job in request.involved for change in job.changes}
     points = [change.point for change in changes]
     points += [feed.point for change in changes for feed in change.feeds]

@@ -28,6 +28,8 @@ def named_hooks(session: Session, name: str | Callable[[str], bool], fn: Callabl
     if isinstance(name, str):
         if name not in points:
             session.point(Site(name))
+        if points[name].name in session.survey.uneditable:
+            session.editable(Site(name))
         return ((name, fn),)
     matches = {points[own]: own for own in session.adapter.points if own in points and name(own)}
     if not matches:

@@ -24,7 +24,7 @@ from mechplan.engine.gradients.passes import Found, check_pairs
 from mechplan.engine.run import Run
 from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
 from mechplan.methods.handoff_heads import attention_between
-from mechplan.methods.patching import paired_runs
+from mechplan.methods.patching import layers_with_heads, paired_runs
 
 RUNS = ("base", "donor")
 _DEFAULTS = {"parts": "heads", "within": None, "between": ("target", "source"), "steps": 1}
@@ -54,6 +54,8 @@ def attribute_heads(
     options = {"parts": parts, "within": within, "between": between, "steps": checked_steps(steps)}
     _check_options(method, options)
     paired = Paired(*paired_runs(model, pairs, runtime), metric or logit_diff(), seed)
+    if parts == "heads":
+        layers_with_heads(paired.base)
     with paired.saving(out, method=method, **options) as paired:
         if method == "direct":
             result = _direct(paired, parts, within)
@@ -90,10 +92,9 @@ def estimated(paired: Paired, parts: str, steps: int) -> Result:
 def _attention(paired: Paired, within: str, between: tuple[Position, Position]) -> Result:
     run = getattr(paired, within)
     run.check(*(resid(0, position) for position in between))
-    if not (layers := run.session.survey.attention_layers):
-        raise InputError("This model has no attention heads that can be hooked. Use patch_residual.")
+    layers = run.session.survey.attention_layers
     figures = paired.figures("Attention", partial(_weights, within, layers, between))
-    names = [f"{layer}.{one}" for layer in layers for one in range(run.session.adapter.heads)]
+    names = [f"{layer}.{one}" for layer in layers for one in range(run.session.survey.most_heads)]
     title = f"Attention in the {within}, from {as_span(between[0])} to {as_span(between[1])}"
     return paired.result(*_arranged(run, figures, names, "heads"), title=title, metric="attention")
 
@@ -158,7 +159,7 @@ def _arranged(run: Run, figures: Figures, names: Sequence[str], parts: str) -> t
     """Named parts on the axes that were asked for. One that the model lacks is NaN."""
     if parts == "all":
         return figures, {"part": names}
-    layers, heads = range(run.session.adapter.layers), range(run.session.adapter.heads)
+    layers, heads = range(run.session.adapter.layers), range(run.session.survey.most_heads)
     named, absent = dict(zip(names, figures, strict=True)), np.full(len(run), np.nan)
     if parts == "mlps":
         return np.array([named.get(f"mlp {layer}", absent) for layer in layers]), {"layer": layers}

@@ -61,6 +61,9 @@ def attention_between(
     run: Run, layers: Sequence[int], reader: Position, read: Position
 ) -> Float[np.ndarray, "layer head example"]:
     """Each head's attention from one span (its mean) to another (its total)."""
+    survey = run.session.survey
+    if any(0 < survey.head_count(layer) != survey.most_heads for layer in layers):
+        raise InputError("This model's layers differ in their numbers of heads. Use patch_heads, or name the heads.")
     patterns = run.stream(*(pattern(i, pos=reader) for i in layers))
     means = ([torch.stack(layer_patterns).mean(1)] for layer_patterns in patterns)
     rows = []

@@ -76,25 +76,35 @@ def patch_heads(
     """The effect of the donor's output for each (layer, head), at all positions or at `position`.
 
     `site=query`, `key`, `value` or `pattern` patches those instead. Where several heads share keys
-    and values, that axis is called "group". A layer without heads is NaN.
+    and values, that axis is called "group". A head that a layer lacks is NaN.
     """
     base, donor = paired_runs(model, pairs, runtime)
-    with_heads = base.session.survey.attention_layers
-    if not with_heads:
-        raise InputError("This model has no attention heads that can be hooked. Use patch_residual.")
-    count = base.session.point(site(with_heads[0])).shape[0]
+    axis, counts = head_axis(base, site, layers_with_heads(base))
     return base.sweep(
-        lambda layer, one: patch(site(layer, one, pos=position), donor, align=align) if layer in with_heads else None,
-        {
-            "layer": chosen_layers(base, layers),
-            "head" if count == base.session.adapter.heads else "group": range(count),
-        },
+        lambda layer, one: (
+            patch(site(layer, one, pos=position), donor, align=align) if one < counts.get(layer, 0) else None
+        ),
+        {"layer": chosen_layers(base, layers), axis: range(max(counts.values()))},
         metric or logit_diff(),
         donor=donor,
         title=f"Patching {site(0).hook.removeprefix('blocks.0.attn.')} at position: {as_span(position)}",
         out=out,
         seed=seed,
     )
+
+
+def layers_with_heads(run: Run) -> list[int]:
+    if not run.session.survey.attention_layers:
+        raise InputError("This model has no attention heads that can be hooked. Use patch_residual.")
+    return run.session.survey.attention_layers
+
+
+def head_axis(run: Run, site: Callable[..., Site], layers: Sequence[int]) -> tuple[str, dict[int, int]]:
+    """Whether a kind of site counts heads or groups, and how many it has in each of these layers that has it."""
+    survey = run.session.survey
+    present = [layer for layer in layers if site(layer).hook in survey.points] or layers[:1]
+    counts = {layer: run.session.point(site(layer, 0)).shape[0] for layer in present}
+    return "head" if all(count >= survey.head_count(layer) for layer, count in counts.items()) else "group", counts
 
 
 def paired_runs(model: Any, pairs: Pairs, runtime: Runtime | None = None) -> tuple[Run, Run]:

@@ -7,9 +7,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 from mechplan.core.edits import Edit, patch
@@ -21,8 +21,9 @@ from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import FINAL, LOGITS, Site, attn_out, final, head, key, mlp_in, mlp_out, query, resid, value
 from mechplan.core.store.folder import Out
+from mechplan.engine.models.trial import mismatch, some_tokens
 from mechplan.engine.run import Run
-from mechplan.methods.patching import Align, chosen_layers, paired_runs
+from mechplan.methods.patching import Align, chosen_layers, head_axis, layers_with_heads, paired_runs
 
 Ends: TypeAlias = "Site | Iterable[Site] | Callable[..., Site]"
 Sites = tuple[Site, ...]
@@ -31,6 +32,7 @@ KINDS: dict[str, tuple[Callable[..., Site], ...]] = {
     "sender": (head, mlp_out, attn_out, resid),
     "receiver": (query, key, value, mlp_in),
 }
+MIXERS = ("linear_attn", "mamba", "mixer", "ssm", "conv")  # a bridge's names for those that are not attention
 EVERYWHERE = as_span(None)
 
 
@@ -103,12 +105,14 @@ class _End:
     @classmethod
     def _swept(cls, run: Run, kind: Callable[..., Site], position: Position, layers: Sequence[int]) -> _End:
         present = [layer for layer in layers if kind(layer).hook in run.session.survey.points]
-        shape = run.session.point(kind((present or layers)[0])).shape
-        axes: dict[str, Sequence[int]] = {"layer": layers}
-        if len(shape) > 1:
-            axes["group" if shape[0] < run.session.adapter.heads else "head"] = range(shape[0])
+        if len(run.session.point(kind((present or layers)[0])).shape) == 1 or kind is resid:
+            cells = {(layer,): (kind(layer, pos=position),) * (layer in present) for layer in layers}
+            return cls(f"each {kind.__name__}", {"layer": layers}, cells)
+        axis, counts = head_axis(run, kind, layers)
+        axes = {"layer": layers, axis: range(max(counts.values()))}
         grid = itertools.product(*axes.values())
-        return cls(f"each {kind.__name__}", axes, {x: (kind(*x, pos=position),) * (x[0] in present) for x in grid})
+        by_head = {(i, one): (kind(i, one, pos=position),) * (one < counts.get(i, 0)) for i, one in grid}
+        return cls(f"each {kind.__name__}", axes, by_head)
 
     @property
     def example(self) -> Sites:
@@ -140,13 +144,34 @@ def _name(site: Site) -> str:
 
 
 def _frozen(base: Run, direct: bool) -> list[Edit]:
-    """Holding `hook_z` is exact under a norm after attention. A layer without heads is held as a whole."""
-    points, sites = base.session.survey.points, []
-    for layer in range(base.session.adapter.layers):
-        mixers = [head(layer), attn_out(layer), Site("linear_attn.hook_out", layer)]
-        sites.append(next((site for site in mixers if site.hook in points), mixers[0]))
-        sites += [mlp_out(layer)] * (direct and mlp_out(layer).hook in points)
-    return [patch(site, base) for site in sites]
+    layers_with_heads(base)
+    if base.session.once("crossing", partial(_crosses_positions, base)):
+        raise InputError(
+            "With its heads frozen, this model still moves information between positions, so a path can't be "
+            "set apart. Use patch_heads or patch_residual."
+        )
+    return [patch(site, base) for site in _held(base, direct)]
+
+
+def _held(run: Run, direct: bool) -> Iterator[Site]:
+    """Holding `hook_z` is exact under a norm after attention. Any other mixer of positions is held as a whole."""
+    points = run.session.survey.points
+    for layer in range(run.session.adapter.layers):
+        others = [Site(f"{mixer}.hook_out", layer) for mixer in MIXERS]
+        if head(layer).hook not in points and attn_out(layer).hook in points:
+            sites = [attn_out(layer)]
+        else:
+            sites = [head(layer), *others]
+        yield from (site for site in [*sites, *[mlp_out(layer)] * direct] if site.hook in points)
+
+
+def _crosses_positions(run: Run) -> bool:
+    """Whether, with all that is held, a change in the first token still reaches the last."""
+    tokens = some_tokens(run.session.adapter, 2, 3).tolist()
+    base = run.on(tokens[:1])
+    held = base.edit(patch(site, base) for site in _held(base, direct=False))
+    moved = held.edit(patch(resid(0, 0), run.on(tokens[1:])))
+    return mismatch(moved[logits()], held[logits()]) > run.session.survey.precision.tolerance
 
 
 def _positions(sites: Sites) -> Position:

@@ -19,8 +19,10 @@ from mechplan.core.errors import InputError
 from mechplan.engine.executors.caches import Past
 from mechplan.engine.executors.indices import Indices, upload
 from mechplan.engine.executors.visits import Visit, Visits
-from mechplan.engine.models.adapter import Adapter, wrapped
-from mechplan.engine.models.survey import never_fires
+from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.models.blocks import Calling
+from mechplan.engine.models.points import never_fires
+from mechplan.engine.models.turns import wrapped
 from mechplan.engine.session import Session
 
 Tokens = Int[np.ndarray, "row pos"]  # padded on the right
@@ -41,7 +43,8 @@ def forward(session: Session, tokens: Tokens, visits: Visits, past: Past, last_l
         for layer, block in enumerate(adapter.blocks[: last_layer + 1]):
             joining = rows[active[layer - 1] : active[layer]] if layer and active[layer - 1] < active[layer] else None
             enter = joining and partial(visits.shelves.of_twins, session.survey.entrance(layer), joining)
-            stack.enter_context(wrapped(block, partial(_block, active[layer], len(rows), enter or None)))
+            calling = session.survey.calling[layer]
+            stack.enter_context(wrapped(block, partial(_block, calling, active[layer], len(rows), enter or None)))
             known = int(joining.known_heads.sum()) if joining else 0
             for projection in adapter.projections(layer, "qkv") if known else ():
                 stack.enter_context(wrapped(projection, partial(_all_but_last, known)))
@@ -89,35 +92,27 @@ def _mask(past: Past, widths: Int[np.ndarray, "row"], width: int) -> Bool[np.nda
 
 
 def _block(
+    calling: Calling,
     active: int,
     total: int,
     joining: Callable[[int], States] | None,
     run: Callable[..., Any],
     state: States,
+    /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     if not active:
-        return state
+        return calling.skipped(state)
     if joining is None:
         state = state[:active]
     else:
         new = joining(state.shape[1]).to(state.device)
         state = new if len(new) == active else torch.cat([state[: active - len(new)], new])
     if active < total:
-        args, kwargs = _first_rows(args, active, total), _first_rows(kwargs, active, total)
+        args = tuple(calling.first_rows(place, value, active, total) for place, value in enumerate(args, 1))
+        kwargs = {name: calling.first_rows(name, value, active, total) for name, value in kwargs.items()}
     return run(state, *args, **kwargs)
-
-
-def _first_rows(value: Any, count: int, total: int) -> Any:
-    """Masks and position embeddings, for the first rows only."""
-    if isinstance(value, Tensor):
-        return value[:count] if value.ndim > 1 and len(value) == total else value
-    if type(value) in (tuple, list):
-        return type(value)(_first_rows(part, count, total) for part in value)
-    if type(value) is dict:
-        return {name: _first_rows(part, count, total) for name, part in value.items()}
-    return value
 
 
 def _all_but_last(count: int, run: Callable[..., Any], state: States) -> Tensor:

@@ -19,7 +19,7 @@ from mechplan.core.tokens import Tokens
 from mechplan.engine.executors.blocks import Advance, Block, Cells, block_of
 from mechplan.engine.executors.plain_hooks import Hook, Line, Tap, hooks_for
 from mechplan.engine.executors.sampling import Draft, Texts, extend_all, written
-from mechplan.engine.models.survey import never_fires
+from mechplan.engine.models.points import never_fires
 from mechplan.engine.planning.chunks import Chunk
 from mechplan.engine.planning.jobs import Generation, Job, Read, read_of
 from mechplan.engine.session import Session

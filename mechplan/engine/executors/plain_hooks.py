@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.tokens import Tokens
-from mechplan.engine.models.survey import Point
+from mechplan.engine.models.points import Point
 from mechplan.engine.planning.checks import edited
 from mechplan.engine.planning.jobs import Change, Constant, Drawn, Input, Job, Read
 

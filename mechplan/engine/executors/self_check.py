@@ -10,10 +10,11 @@ from torch import Tensor
 
 from mechplan.core.edits import patch
 from mechplan.core.prompts import Prompts
-from mechplan.core.sites import FINAL, head, resid
+from mechplan.core.sites import head, resid
 from mechplan.engine.executors.blocks import Overflow
 from mechplan.engine.executors.torch_hooks import UnsafeReuse
-from mechplan.engine.planning.budget import DoesNotFit
+from mechplan.engine.models.memory import DoesNotFit
+from mechplan.engine.session import Session
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -21,17 +22,9 @@ if TYPE_CHECKING:
 
 def self_check(run: Run, last_logits: Callable[[Sequence[Run], bool], Tensor]) -> str | None:
     """Compare the executors on ragged prompts and edits at two layers. Returns what is wrong, if anything."""
-    adapter = run.session.adapter
-    if adapter.depends_on_length:
-        return "this model's position embeddings depend on the length of the text"
-    if FINAL not in run.session.survey.points:
-        return "this model has no hook point before its unembedding"
-    random = torch.Generator().manual_seed(0)
-    rows = [torch.randint(adapter.vocab, (min(n, adapter.context),), generator=random).tolist() for n in (8, 11)]
-    changed = [[*row[: i - 4], (row[i - 4] + 1) % adapter.vocab, *row[i - 3 :]] for i, row in enumerate(rows)]
-    base, donor = run.on(Prompts(rows)), run.on(Prompts(changed))
-    runs = [donor, *(base.edit(patch(resid(layer, pos=[-4, -3]), donor)) for layer in (0, adapter.layers // 2))]
-    runs += [base.edit(patch(head(layer, 0), donor)) for layer in run.session.survey.attention_layers[1:2]]
+    if problem := _known_problem(run.session):
+        return problem
+    runs = _runs(run)
     try:
         quick, whole = last_logits(runs, True), last_logits(runs, False)
     except (UnsafeReuse, DoesNotFit):
@@ -46,3 +39,30 @@ def self_check(run: Run, last_logits: Callable[[Sequence[Run], bool], Tensor]) -
             f"the fast executor failed its self-check on this model (logits differ by {difference:.2g} of their spread)"
         )
     return None
+
+
+def _known_problem(session: Session) -> str | None:
+    survey = session.survey
+    if not survey.causal:
+        return "this model's positions attend to later ones"
+    if not survey.attention_layers:
+        return "this model has no attention heads that can be hooked"
+    return session.adapter.reuse_problem or survey.unembedding.problem
+
+
+def _runs(run: Run) -> list[Run]:
+    adapter = run.session.adapter
+    longest = min(11, adapter.context)
+    lengths = (longest - 3 if longest > 4 else longest, longest)
+    first = -max(1, min(4, lengths[0] - 1))
+    random = torch.Generator().manual_seed(0)
+    rows = [torch.randint(adapter.vocab, (length,), generator=random).tolist() for length in lengths]
+    places = [first, min(first + 1, -1)]
+    changed = [list(row) for row in rows]
+    for row, place in zip(changed, places, strict=True):
+        row[place] = (row[place] + 1) % adapter.vocab
+    base = run.on(Prompts(rows))
+    donor = run.on(Prompts(changed))
+    sites = [resid(layer, pos=sorted(set(places))) for layer in (0, adapter.layers // 2)]
+    sites += [head(layer, 0) for layer in run.session.survey.attention_layers[1:2]]
+    return [donor, *(base.edit(patch(site, donor)) for site in sites)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.models.trial import some_tokens
 
 _EDITING_HOOK = "a PyTorch hook on the model changes activations"
 
@@ -23,12 +25,20 @@ class UnsafeReuse(Exception):
 def watching_torch_hooks(adapter: Adapter) -> Iterator[None]:
     """Let PyTorch hooks that only look stay on. One that edits would see the wrong rows and positions."""
     with ExitStack() as stack:
-        for module in adapter.modules:
-            for hooks in (module._forward_hooks, module._forward_pre_hooks):
-                for key, hook in list(hooks.items()):
-                    hooks[key] = partial(_watched, hook)
-                    stack.callback(_restore, hooks, key, hook)
+        for hooks, key in adapter.user_hooks():
+            stack.callback(_restore, hooks, key, hooks[key])
+            hooks[key] = partial(_watched, threading.get_ident(), hooks[key])
         yield
+
+
+def only_look(adapter: Adapter) -> bool:
+    """Whether the user's hooks leave a few tokens' pass as it is."""
+    try:
+        with adapter.evaluating(), watching_torch_hooks(adapter):
+            adapter.logits(some_tokens(adapter, 1))
+    except UnsafeReuse:
+        return False
+    return True
 
 
 def _restore(hooks: dict[int, Any], key: int, hook: Any) -> None:
@@ -36,10 +46,10 @@ def _restore(hooks: dict[int, Any], key: int, hook: Any) -> None:
         hooks[key] = hook
 
 
-def _watched(hook: Callable[..., Any], module: Any, *seen: Any) -> None:
-    tensors = [x for x in torch.utils._pytree.tree_leaves(seen) if isinstance(x, Tensor)]
-    if any(tensor.is_inference() for tensor in tensors):
-        raise UnsafeReuse("PyTorch hooks can't be watched in inference mode")
+def _watched(thread: int, hook: Callable[..., Any], module: Any, *seen: Any) -> Any:
+    if threading.get_ident() != thread:
+        return hook(module, *seen)
+    tensors = [x for x in torch.utils._pytree.tree_leaves(seen) if isinstance(x, Tensor) and not x.is_inference()]
     versions = [tensor._version for tensor in tensors]
     try:
         returned = hook(module, *seen)
@@ -49,3 +59,4 @@ def _watched(hook: Callable[..., Any], module: Any, *seen: Any) -> None:
         raise UnsafeReuse(_EDITING_HOOK) from error
     if (returned is not None and returned is not seen[-1]) or versions != [tensor._version for tensor in tensors]:
         raise UnsafeReuse(_EDITING_HOOK)
+    return None

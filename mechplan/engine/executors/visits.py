@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from mechplan.engine.executors.indices import Indices, upload
-from mechplan.engine.models.survey import Point
+from mechplan.engine.models.points import Point
 from mechplan.engine.planning.checks import edited
 from mechplan.engine.planning.jobs import Change, Constant, Drawn
 from mechplan.engine.planning.plan import Plan

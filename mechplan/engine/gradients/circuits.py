@@ -17,7 +17,8 @@ from mechplan.core.sites import logits
 from mechplan.engine.gradients.estimates import INPUT, sender_spots
 from mechplan.engine.gradients.passes import Batch, in_batches
 from mechplan.engine.gradients.scoring import Finals
-from mechplan.engine.models.wiring import Spot, Wiring, unsupported
+from mechplan.engine.models.parts import unsupported
+from mechplan.engine.models.wiring import Spot, Wiring
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -33,19 +34,25 @@ def circuit_scores(graph: EdgeGraph, circuits: Sequence[Circuit], batch: Batch) 
 def checked_graph(run: Run) -> EdgeGraph:
     """The model's edges, once it is shown that they are all of it.
 
-    Patching every edge must turn one prompt into another, which tests what receivers read.
-    So must patching only those into the logits, which tests what senders write.
+    Patching every edge must turn each sender's output into the donor's, which tests what receivers read.
+    Patching only those into the logits must do so for the logits, which tests what senders write.
     """
     run.session.refresh()
-    adapter, graph = run.session.adapter, Wiring(run.session).graph()
+    adapter = run.session.adapter
+    graph = Wiring(run.session).graph()
     tokens = np.random.default_rng(0).integers(adapter.vocab, size=(2, 1, min(6, adapter.context)))
     tokens[1, 0, 0] = tokens[0, 0, 0]  # a first token's huge activations would add only rounding error
 
     def error(batch: Batch) -> Float[Tensor, "pair"]:
-        donor, (wanted,) = batch.record(sender_spots(batch.wiring), donor=True)
-        circuits = np.arange(0), np.flatnonzero(graph.ends[1] < len(graph.receivers) - 1)
-        left = max(float((_Pass(batch, graph, donor, one).run()[0] - wanted).float().norm()) for one in circuits)
-        return left / (batch.run({})[0] - wanted).float().norm().clamp(min=1e-6)[None]
+        donor, wanted = batch.record(sender_spots(batch.wiring), donor=True)
+        empty = _Pass(batch, graph, donor, np.arange(0))
+        all_but_last = _Pass(batch, graph, donor, np.flatnonzero(graph.ends[1] < len(graph.receivers) - 1))
+        empty.run()
+        shares = [_share(all_but_last.run() - wanted, batch.run({}) - wanted)]
+        for stage in graph.stages[:-1]:
+            gaps = (one.gaps[:, stage.senders].flatten(1) for one in (empty, all_but_last))
+            shares.append(_share(*gaps))
+        return torch.stack([share.cpu() for share in shares]).max()[None]
 
     _, (left,) = next(in_batches(run.on(tokens[0]), run.on(tokens[1]), Metric(torch.sum, logits(None)), error))
     precision = run.session.survey.precision
@@ -54,6 +61,12 @@ def checked_graph(run: Run) -> EdgeGraph:
         hint = f" (rounding in {precision.name} may be the cause: try full float32)" if coarse else ""
         raise unsupported(f"with its edges patched, {left:.2g} of the difference between two prompts remains{hint}")
     return graph
+
+
+def _share(left: Float[Tensor, "... width"], whole: Float[Tensor, "... width"]) -> Float[Tensor, ""]:
+    """The median over positions, since rounding may send one token to another expert."""
+    sizes = whole.float().norm(dim=-1).flatten()
+    return (left.float().norm(dim=-1).flatten() / sizes.clamp(min=1e-6 + 1e-3 * sizes.max()) * (sizes > 0)).median()
 
 
 class _Pass:
@@ -134,7 +147,7 @@ class _NormedHeads:
 
     def __init__(self, wiring: Wiring, stage: Stage, z: Tensor, gaps: Float[Tensor, "token head width"]):
         self.norm, self.senders = wiring.norm("ln1_post", stage.layer), stage.senders
-        summed = wiring.written(stage.layer, z).sum(1) + wiring.writing(stage.layer)[1]
+        summed = wiring.written(stage.layer, z).sum(1) + wiring.written_bias(stage.layer)
         terms = self.norm.centred(torch.cat([gaps, summed[:, None]], dim=1))
         self.output = terms[:, -1] * self.norm.gain
         self.products = terms @ terms.mT / terms.shape[-1]

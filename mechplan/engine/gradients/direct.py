@@ -12,13 +12,13 @@ from torch import Tensor
 from mechplan.core.sites import Site, final
 from mechplan.engine.gradients.passes import Found, fitted
 from mechplan.engine.gradients.scoring import chosen_logits
-from mechplan.engine.models.wiring import Wiring, unsupported
+from mechplan.engine.models.parts import part_hooks, unsupported
+from mechplan.engine.models.wiring import Wiring
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
 
 Seen = Mapping[tuple[str, int], Tensor]
-_HOOKS = {"before": "hook_resid_pre", "after": "hook_resid_post", "z": "attn.hook_z", "mlp": "hook_mlp_out"}
 
 
 def part_names(run: Run) -> list[str]:
@@ -34,9 +34,10 @@ def part_names(run: Run) -> list[str]:
 def contributions(run: Run, contrasts: Sequence[tuple[int, int]]) -> Iterator[Found]:
     """For each example: its first token's logit minus its second's at the last position, and then the parts."""
     wiring = Wiring(run.session)
+    wiring.check_parts()
 
     def work(some: Sequence[int]) -> Tensor:
-        return _figures(wiring, _read(run.subset(some)), [contrasts[number] for number in some])
+        return _figures(wiring, _read(wiring, run.subset(some)), [contrasts[number] for number in some])
 
     for examples in passes_of(run):
         yield from fitted(run.session, work, examples)
@@ -55,10 +56,8 @@ def passes_of(run: Run) -> Iterator[range]:
         waiting = waiting[count:]
 
 
-def _read(run: Run) -> Seen:
-    layers = range(run.session.adapter.layers)
-    sites = {(kind, layer): Site(hook, layer, pos=-1) for kind, hook in _HOOKS.items() for layer in layers}
-    sites = {spot: site for spot, site in sites.items() if site.hook in run.session.survey.points}
+def _read(wiring: Wiring, run: Run) -> Seen:
+    sites = {spot: Site(name, pos=-1) for spot, name in part_hooks(wiring).items()}
     sites["final", 0] = final()
     read = zip(*run.stream(*sites.values()), strict=True)
     return {spot: torch.cat(values) for spot, values in zip(sites, read, strict=True)}
@@ -66,7 +65,7 @@ def _read(run: Run) -> Seen:
 
 def _figures(wiring: Wiring, seen: Seen, contrasts: Sequence[tuple[int, int]]) -> Float[Tensor, "example figure"]:
     picks = [(row, token) for row, tokens in enumerate(contrasts) for token in tokens]
-    first, second = chosen_logits(wiring.adapter, seen["final", 0], picks).cpu().view(-1, 2).T
+    first, second = chosen_logits(wiring.session, seen["final", 0], picks).cpu().view(-1, 2).T
     return torch.cat([(first - second)[:, None], _checked_parts(wiring, seen, torch.tensor(contrasts))], dim=1)
 
 
@@ -75,10 +74,12 @@ def _checked_parts(wiring: Wiring, seen: Seen, contrasts: Tensor) -> Float[Tenso
     adapter = wiring.adapter
     norm = wiring.norm("ln_final")
     weight, bias = adapter.unembedding()
-    direction = _contrasted(weight, contrasts).to(norm.gain)
-    offset = 0 if bias is None else _contrasted(bias, contrasts).to(norm.gain)
-    held = norm.held(seen["after", adapter.layers - 1], direction)
-    parts, biases = [_dot(seen["before", 0], held)[:, None]], _dot(norm.bias, direction) + offset
+    scale = wiring.session.survey.unembedding.scale
+    direction = _contrasted(weight, contrasts).to(norm.gain) * scale
+    offset = 0 if bias is None else _contrasted(bias, contrasts).to(norm.gain) * scale
+    held = norm.held(seen["after", adapter.layers - 1], direction * wiring.scales.final)
+    parts = [_dot(seen["before", 0], held)[:, None]]
+    biases = _dot(norm.bias, direction * wiring.scales.final) + offset
     for layer in range(adapter.layers):
         mixed, constant = _attention_parts(wiring, seen, layer, held)
         parts += [mixed, *([_dot(seen["mlp", layer], held)[:, None]] if wiring.has_mlps else [])]
@@ -95,8 +96,9 @@ def _attention_parts(wiring: Wiring, seen: Seen, layer: int, held: Tensor) -> tu
     """What each head gives to the score, and what the layer's biases give."""
     if ("z", layer) not in seen:
         added = _dot(seen["after", layer], held) - _dot(seen["before", layer], held)
-        return (added - _dot(seen["mlp", layer], held))[:, None], 0.0
-    written, bias = wiring.written(layer, seen["z", layer]), wiring.writing(layer)[1].float()
+        return (added - (_dot(seen["mlp", layer], held) if wiring.has_mlps else 0))[:, None], 0.0
+    written = wiring.written(layer, seen["z", layer])
+    bias = wiring.written_bias(layer)
     if (norm := wiring.norm_after_attention(layer)) is None:
         return _dot(written, held[:, None]), _dot(bias, held)
     inner = norm.held(written.sum(1) + bias, held).to(held)

@@ -15,7 +15,7 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.metrics import Answers, Column, Metric, Readable
 from mechplan.core.sites import Site, Source
 from mechplan.core.tokens import Example, Tokens, common_prefix
-from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.session import Session
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -42,10 +42,10 @@ def lines_of(pair: int, base: Example, donor: Example, metric: Metric, reuse: bo
     return [Line(pair, lead, base.tokens + lead, donor.tokens + lead, start) for lead in leads]
 
 
-def chosen_logits(adapter: Adapter, states: Float[Tensor, "row width"], picks: Sequence[tuple[int, int]]) -> Tensor:
+def chosen_logits(session: Session, states: Float[Tensor, "row width"], picks: Sequence[tuple[int, int]]) -> Tensor:
     """The logit for each (row, token). The other tokens' are not computed."""
     columns = {token: column for column, token in enumerate(dict.fromkeys(token for _, token in picks))}
-    return _at(adapter.unembed(states, list(columns)), [(row, columns[token]) for row, token in picks])
+    return _at(session.unembed_with_gradients(states, list(columns)), [(row, columns[token]) for row, token in picks])
 
 
 class Scorer:
@@ -119,7 +119,7 @@ class _Fixed:
 
 class _Logits:
     def __init__(self, run: Run, site: Site, ends: Sequence[Ends]):
-        self.adapter = run.session.adapter
+        self.session = run.session
         self.places: list[list[Place]] = []
         for example, own in zip(run.examples, ends, strict=True):
             line, last = next(iter(own.values()))
@@ -131,7 +131,7 @@ class _Logits:
         found = []
         for block in blocks:
             states = _at(finals, [place for number in block for place in self.places[number]])
-            found.append(self.adapter.unembed(states, None).to(device).unflatten(0, (len(block), -1)))
+            found.append(self.session.unembed_with_gradients(states).to(device).unflatten(0, (len(block), -1)))
         return found
 
 
@@ -147,7 +147,7 @@ class _Answers:
     """An answer's score is a sum of terms."""
 
     def __init__(self, run: Run, read: Answers, ends: Sequence[Ends]):
-        self.adapter = run.session.adapter
+        self.session = run.session
         self.read = read
         self.examples = run.examples
         each = [_terms(example, read, own) for example, own in zip(run.examples, ends, strict=True)]
@@ -175,8 +175,8 @@ class _Answers:
         states = _at(finals, list(rows))
         picks = [(rows[term.place], term.token) for term in terms]
         if terms[0].normalised:
-            return _at(self.adapter.unembed(states, None).log_softmax(-1), picks)
-        return chosen_logits(self.adapter, states, picks)
+            return _at(self.session.unembed_with_gradients(states).log_softmax(-1), picks)
+        return chosen_logits(self.session, states, picks)
 
 
 def _terms(example: Example, read: Answers, ends: Ends) -> list[list[_Term]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -17,8 +18,12 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.sites import FINAL
 from mechplan.core.store.fingerprint import weights_digest
 from mechplan.engine.models.context import context_length
+from mechplan.engine.models.turns import for_this_pass, lock_of
 
 WIDENED_BYTES = 2**27
+UNEMBEDDED = "unembed.hook_out"  # before any scale or soft cap
+# Their hooks are part of the model.
+LIBRARIES = ("transformer_lens.model_bridge.", "transformers.", "accelerate.", "peft.")
 
 Hook = tuple[str, Callable[..., Any]]
 
@@ -37,12 +42,16 @@ class Past(Protocol):
 class Adapter(ABC):
     """Holds all that touches TransformerLens's or Hugging Face's internals."""
 
+    stand_ins: Mapping[str, str] = {}  # in a block, the hook point that serves where one of our names is missing
+    carries_middles = False  # whether we add an edit at `hook_resid_mid` to the block's output ourselves
+
     def __init__(self, model: Any):
         self.model, self.cfg = model, model.cfg
         self.blocks = list(model.blocks)
         self.layers, self.heads = len(self.blocks), int(self.cfg.n_heads)
         self.context = context_length(model)
         self.kv_heads = int(getattr(self.cfg, "n_key_value_heads", None) or self.heads)
+        self.turn = lock_of(model)  # held while our hooks are on the model, or the user's are looked at
         self.encoder = Encoder(model.tokenizer, bool(self.cfg.default_prepend_bos))
 
     @abstractmethod
@@ -54,6 +63,10 @@ class Adapter(ABC):
     @abstractmethod
     def unembedding(self) -> tuple[Float[Tensor, "vocab width"], Float[Tensor, "vocab"] | None]: ...
 
+    def unembedding_problem(self) -> str | None:
+        """Why the unembedding may do more than multiply by its weights."""
+        return None
+
     def projections(self, layer: int, names: str) -> list[nn.Module]:
         """A layer's attention projections, named from "qkvo", where they are plain linear modules."""
         return []
@@ -64,9 +77,19 @@ class Adapter(ABC):
         return frozenset()
 
     @property
-    def depends_on_length(self) -> bool:
-        """Whether early positions change with the length of the text, as under dynamic rotary scaling."""
-        return False
+    def reuse_problem(self) -> str | None:
+        """Why a pass can't go on from another's keys and values, where that is known without trying."""
+        return None
+
+    @property
+    def longest_reused(self) -> float:
+        """Past this many tokens, padding a prefix may change a result in a way that a short check can't show."""
+        return math.inf
+
+    @property
+    def settings(self) -> list[Any]:
+        """The configurations, any of which a user may change between two calls."""
+        return [self.cfg]
 
     @property
     def revision(self) -> str | None:
@@ -75,7 +98,14 @@ class Adapter(ABC):
     @cached_property
     def points(self) -> dict[str, Any]:
         """Hook points by name, aliases included."""
-        return dict(self.model.hook_dict)
+        own = self.model.hook_dict
+        return {**own, **{alias: own[name] for alias, name in self._aliases.items()}}
+
+    @cached_property
+    def _aliases(self) -> dict[str, str]:
+        own = self.model.hook_dict
+        pairs = [(f"blocks.{i}.{x}", f"blocks.{i}.{y}") for i in range(self.layers) for x, y in self.stand_ins.items()]
+        return {alias: name for alias, name in pairs if name in own and alias not in own}
 
     @cached_property
     def modules(self) -> list[nn.Module]:
@@ -132,27 +162,21 @@ class Adapter(ABC):
     @contextmanager
     def _unembedding_in_float32(self) -> Iterator[None]:
         """Half precision would round a logit of 100 to the nearest half. The model's own cap or scale follows."""
-        before, after = self.points.get(FINAL), self.points.get("unembed.hook_out")
-        if self.dtype.itemsize >= 4 or before is None or after is None or self.unembedding()[0].is_meta:
+        before, after = self.points.get(FINAL), self.points.get(UNEMBEDDED)
+        if self.dtype.itemsize >= 4 or before is None or after is None or self.unembedding_problem():
             yield
             return
         states: list[Tensor] = []
         with (
-            before.register_forward_hook(lambda _, __, state: states.append(state)),
-            after.register_forward_hook(lambda *_: self._linear(states.pop(), None, WIDENED_BYTES), prepend=True),
+            before.register_forward_hook(for_this_pass(lambda _, __, state: states.append(state))),
+            after.register_forward_hook(for_this_pass(lambda *_: self.unembed(states.pop())), prepend=True),
         ):
             yield
 
     def unembed(
         self, state: Float[Tensor, "*row width"], tokens: Any = None, most_bytes: float = WIDENED_BYTES
     ) -> Float[Tensor, "*row token"]:
-        """Logits in float32 from the state after the final norm, for some tokens or for all."""
-        logits = self._linear(state, tokens, min(most_bytes, WIDENED_BYTES))
-        cap = getattr(self.cfg, "output_logits_soft_cap", None) or 0
-        return cap * torch.tanh(logits / cap) if cap > 0 else logits
-
-    def _linear(self, state: Float[Tensor, "*row width"], tokens: Any, most_bytes: float) -> Tensor:
-        """Weights in half precision are widened `most_bytes` at a time."""
+        """The product in float32, for some tokens or for all. Half precision is widened `most_bytes` at a time."""
         weight, bias = self.unembedding()
         if tokens is not None:
             chosen = torch.as_tensor(tokens).to(weight.device)
@@ -160,58 +184,63 @@ class Adapter(ABC):
         if weight.itemsize >= 4:
             return nn.functional.linear(state.to(weight), weight, bias).float()
         state = state.to(weight.device, torch.float32)
-        count = max(64, int(most_bytes // (4 * weight.shape[1])))
+        count = max(64, int(min(most_bytes, WIDENED_BYTES) // (4 * weight.shape[1])))
         logits = torch.cat([nn.functional.linear(state, part.float()) for part in weight.split(count)], dim=-1)
         return logits if bias is None else logits + bias
 
     def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
         """The hooks as this model class needs them."""
-        return list(hooks)
+        return [(self._aliases.get(name, name), fn) for name, fn in hooks]
 
     @contextmanager
     def hooked(self, hooks: Iterable[Hook]) -> Iterator[None]:
         """Attach hooks, then remove those alone."""
-        with ExitStack() as stack:
+        with self.turn, ExitStack() as stack:
             for name, fn in self.as_tl_hooks(list(hooks)):
                 point = self.points[name]
-                point.add_hook(fn)
+                point.add_hook(for_this_pass(fn))
                 stack.callback(_detach, point, point.fwd_hooks[-1])
             yield
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """No dropout and no gradients; each module's mode comes back afterwards."""
-        training = [module for module in self.modules if module.training]
-        try:
-            for module in training:
-                vars(module)["training"] = False
-            with torch.no_grad():
+        # Inference mode would hide whether a hook writes to a tensor.
+        with self.turn, torch.inference_mode(False), torch.no_grad():
+            training = [module for module in self.modules if module.training]
+            try:
+                for module in training:
+                    vars(module)["training"] = False
                 yield
-        finally:
-            for module in training:
-                vars(module)["training"] = True
+            finally:
+                for module in training:
+                    vars(module)["training"] = True
 
     def has_user_hooks(self) -> bool:
-        return any(point.fwd_hooks for point in self.points.values())
+        """Whether any is attached to a hook point, in TransformerLens's way."""
+        with self.turn:
+            return not all(_is_the_models(handle.user_hook) for handle in self._handles())
+
+    def user_hooks(self) -> list[tuple[dict[int, Any], int]]:
+        """Every one, as the table that PyTorch keeps it in, and its key there."""
+        with self.turn:
+            own = {handle.hook.id for handle in self._handles() if _is_the_models(handle.user_hook)}
+            tables = [x for module in self.modules for x in (module._forward_hooks, module._forward_pre_hooks) if x]
+            return [(x, key) for x in tables for key, hook in x.items() if key not in own and not _is_the_models(hook)]
+
+    def _handles(self) -> list[Any]:
+        return [handle for point in self.points.values() for handle in point.fwd_hooks]
+
+
+def _is_the_models(hook: Any) -> bool:
+    while isinstance(hook, partial):
+        hook = hook.func
+    return str(getattr(hook, "__module__", "")).startswith(LIBRARIES)
 
 
 def _detach(point: Any, handle: Any) -> None:
     handle.hook.remove()
     point.fwd_hooks[:] = [other for other in point.fwd_hooks if other is not handle]
-
-
-@contextmanager
-def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """For a while, call `wrapper(forward, ...)` in place of a module's forward."""
-    # Set in vars(), because a bridge passes attributes on to the module inside it.
-    own = vars(module).get("forward")
-    vars(module)["forward"] = partial(wrapper, module.forward)
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
 
 
 def adapt(model: Any) -> Adapter:
@@ -221,6 +250,10 @@ def adapt(model: Any) -> Adapter:
 
     classes = {cls.__name__ for cls in type(model).__mro__}
     if "TransformerBridge" in classes:
+        if "blocks" not in model._modules:
+            raise InputError(
+                f"{model.cfg.architecture} is not one stack of blocks, as a decoder is. Use a causal language model."
+            )
         return BridgeAdapter(model)
     if "HookedTransformer" in classes:
         return HookedAdapter(model)

@@ -1,7 +1,8 @@
 """The adapter for `TransformerBridge`, which runs a Hugging Face model."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,9 +17,18 @@ from mechplan.engine.models.context import may_rescale
 
 
 class BridgeAdapter(Adapter):
+    stand_ins = {"hook_resid_pre": "hook_in", "hook_resid_post": "hook_out"}
+    carries_middles = True
+
     @cached_property
     def _config(self) -> Any:
-        return self.model.original_model.config.get_text_config()
+        """Hugging Face's. TransformerLens's own toy models have none."""
+        config = getattr(self.model.original_model, "config", None)
+        return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+    @property
+    def settings(self) -> list[Any]:
+        return [self.cfg] if self._config is None else [self.cfg, self._config]
 
     @cached_property
     def modules(self) -> list[nn.Module]:
@@ -31,8 +41,16 @@ class BridgeAdapter(Adapter):
         return frozenset(layer for layer, kind in enumerate(kinds) if kind == "linear_attention")
 
     @property
-    def depends_on_length(self) -> bool:
-        return "longrope" in str(getattr(self._config, "rope_parameters", "")) or may_rescale(self.model)
+    def reuse_problem(self) -> str | None:
+        if self._config is None:
+            return "this model keeps no keys and values for a later pass to go on from"
+        if "longrope" in str(getattr(self._config, "rope_parameters", "")) or may_rescale(self.model):
+            return "this model's position embeddings depend on the length of the text"
+        return None
+
+    @property
+    def longest_reused(self) -> float:
+        return (getattr(self._config, "attention_chunk_size", None) or math.inf) / 2
 
     def logits(self, tokens: Int[Tensor, "row pos"]) -> Float[Tensor, "row pos vocab"]:
         with patches.fresh_rotary(self.modules if may_rescale(self.model) else ()):
@@ -41,7 +59,7 @@ class BridgeAdapter(Adapter):
     @property
     def revision(self) -> str | None:
         loaded = getattr(self.cfg, "mechplan_revision", None)
-        return loaded or getattr(self.model.original_model.config, "_commit_hash", None)
+        return loaded or getattr(getattr(self.model.original_model, "config", None), "_commit_hash", None)
 
     def end_tokens(self) -> frozenset[int]:
         # A chat model ends its turn with a token that only its generation settings name.
@@ -52,10 +70,25 @@ class BridgeAdapter(Adapter):
         linear = self.model.unembed.original_component
         return linear.weight, linear.bias
 
+    def unembedding_problem(self) -> str | None:
+        linear = getattr(getattr(self.model, "unembed", None), "original_component", None)
+        problem = why_not_plain(linear)
+        return problem and f"its unembedding {problem}"
+
     def projections(self, layer: int, names: str) -> list[nn.Module]:
         present = [name for name in names if f"blocks.{layer}.attn.{name}.hook_in" in self.points]
         found = [getattr(self.blocks[layer].attn, name).original_component for name in present]
-        return [module for module in found if isinstance(module, nn.Linear | Conv1D)]
+        return [module for module in found if why_not_plain(module) is None]
+
+    @cached_property
+    def _head_counts(self) -> dict[int, int]:
+        """For each `hook_z` of latent attention, which the bridge cuts by a width that is not its heads'."""
+        return {
+            id(self.points[name]): self.heads
+            for layer, block in enumerate(self.blocks)
+            if (name := f"blocks.{layer}.attn.hook_z") in self.points
+            and getattr(block.attn.original_component, "v_head_dim", None)
+        }
 
     def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
         carries: list[Hook] = []
@@ -64,8 +97,10 @@ class BridgeAdapter(Adapter):
             if name.endswith(".hook_resid_mid"):
                 fn, carry = _on_the_residual(fn)
                 carries.append((name.replace("resid_mid", "resid_post"), carry))
+            elif heads := self._head_counts.get(id(self.points.get(name))):
+                fn = partial(_by_head, heads, fn)
             named.append((name, fn))
-        return carries + named
+        return super().as_tl_hooks(carries + named)
 
     def forward_with(
         self, tokens: Int[Tensor, "row pos"], mask: Bool[Tensor, "row column"], past: Past, active: Sequence[int]
@@ -84,6 +119,23 @@ class BridgeAdapter(Adapter):
             for layer in self.recurrent_layers:
                 if layers[layer].has_previous_state[0]:
                     past.recurrent[layer] = [layers[layer].conv_states[0], layers[layer].recurrent_states[0]]
+
+
+def why_not_plain(linear: Any) -> str | None:
+    """Why a projection may do other than multiply by its `weight`."""
+    if hasattr(linear, "base_layer"):
+        return "has an adapter, such as a LoRA. Merge it, with merge_and_unload(), before loading"
+    if not isinstance(linear, nn.Linear | Conv1D):
+        return "is not a linear layer"
+    weight = linear.weight
+    if not isinstance(weight, Tensor) or not weight.is_floating_point() or weight.itemsize < 2 or weight.ndim != 2:
+        return "is quantised. Use the original weights"
+    return "is offloaded" if weight.is_meta else None
+
+
+def _by_head(heads: int, fn: Callable[..., Any], z: Tensor, hook: Any) -> Tensor | None:
+    new = fn(z.flatten(2).unflatten(2, (heads, -1)), hook=hook)
+    return None if new is None else new.reshape(z.shape)
 
 
 class _Layer(DynamicLayer):

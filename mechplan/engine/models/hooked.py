@@ -1,29 +1,16 @@
 """The adapter for `HookedTransformer` (TransformerLens 3)."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from mechplan.engine.models.adapter import Adapter, Hook, Past
+from mechplan.engine.models.adapter import Adapter, Past
 
 
 class HookedAdapter(Adapter):
-    @cached_property
-    def _aliases(self) -> dict[str, str]:
-        names = {f"blocks.{i}.mlp.hook_in": f"blocks.{i}.ln2.hook_normalized" for i in range(self.layers)}
-        return {alias: name for alias, name in names.items() if name in self.model.hook_dict}
-
-    @cached_property
-    def points(self) -> dict[str, Any]:
-        own = self.model.hook_dict
-        return {**own, **{alias: own[name] for alias, name in self._aliases.items()}}
-
-    def as_tl_hooks(self, hooks: Sequence[Hook]) -> list[Hook]:
-        return [(self._aliases.get(name, name), fn) for name, fn in hooks]
+    stand_ins = {"mlp.hook_in": "ln2.hook_normalized"}
 
     def unembedding(self) -> tuple[Float[Tensor, "vocab width"], Float[Tensor, "vocab"] | None]:
         return self.model.unembed.W_U.T, self.model.unembed.b_U

@@ -16,6 +16,11 @@ class Precision(NamedTuple):
     def is_coarse(self) -> bool:
         return self.rounding > FLOAT32.rounding
 
+    @property
+    def step_tolerance(self) -> float:
+        """The same for one sum or product, as a share of its size."""
+        return max(1e-4, 4 * self.rounding)
+
 
 FLOAT32 = Precision("float32", 2**-23, 1e-3)
 TF32 = Precision("TF32", 2**-10, 0.03)

@@ -1,65 +1,47 @@
-"""One small forward pass that finds which hook points fire, in what order and with what shape."""
+"""What a few small passes show of a model: its hook points, and which of our assumptions hold."""
 
 from __future__ import annotations
 
 import difflib
-import math
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Hashable
 from typing import Any
-
-import torch
 
 from mechplan.core.errors import InputError
 from mechplan.core.sites import FINAL, LOGITS, Site, resid
-from mechplan.engine.models.adapter import Adapter, wrapped
+from mechplan.engine.models import assumptions, unembedding
+from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.models.blocks import Calling
+from mechplan.engine.models.points import Point, fired, never_fires, own_names
 from mechplan.engine.models.precision import Precision
-
-_ROWS = 2
-
-
-@dataclass(frozen=True, eq=False)
-class Point:
-    """A hook point. Its `layer` is -1 before the first block, and the number of layers after the last."""
-
-    name: str
-    order: int
-    layer: int
-    axis: int | None  # of positions; None where the activation is not (row, ..., position, ...)
-    shape: tuple[int, ...]  # of one position
-    keyed: bool  # whether the last axis is key positions, as in an attention pattern
-
-    @property
-    def unseen(self) -> float:
-        """What a keyed point holds for a key that can't be attended to."""
-        return -math.inf if "scores" in self.name else 0.0
-
-    def slice_shape(self, heads: tuple[int, ...] | None, keys: int) -> tuple[int, ...]:
-        """Of one position, in a prompt with this many keys."""
-        shape = (*self.shape[:-1], keys) if self.keyed else self.shape
-        return shape if heads is None else (len(heads), *shape[1:])
-
-    def size(self, heads: tuple[int, ...] | None, keys: int) -> int:
-        return math.prod(self.slice_shape(heads, keys))
+from mechplan.engine.models.trial import some_tokens, try_out
 
 
 class Survey:
-    """A model's hook points. It holds no reference to the model."""
+    """It holds no reference to the model. `miscut` and `uneditable` give a reason for each hook point in them."""
 
     def __init__(self, adapter: Adapter, precision: Precision):
         self.precision = precision
         self.layers = adapter.layers
         self.recurrent = bool(adapter.recurrent_layers)
         self.names = set(adapter.points)
-        self.points = _survey(adapter)
-        self.points[LOGITS] = Point(LOGITS, len(self.names), self.layers, 1, (adapter.vocab,), False)
+        own = own_names(adapter.points)
+        watched = list(dict.fromkeys(own.values()))
+        trial = try_out(adapter, assumptions.alike_at_first(adapter), watched)
+        shorter = some_tokens(adapter, 1, trial.tokens.shape[1] - 1)
+        probed = try_out(adapter, shorter, watched, unembedding.probe(adapter))
+        points = fired(trial, probed)
+        self.points = {name: points[first] for name, first in own.items() if first in points}
+        self.points[LOGITS] = Point(LOGITS, len(self.names), self.layers, 1, trial.logits.shape[2:], False)
         self.final = self.points.get(FINAL, self.points[LOGITS])
-        self.reuse_problem: str | None = None
-        self.checked = False
+        self.repeated = trial.repeated
+        self.calling = {layer: Calling.of(call, probed.calls[layer]) for layer, call in trial.calls.items()}
+        self.causal = assumptions.is_causal(trial, self.points, precision)
+        self.miscut = dict(assumptions.miscut_heads(adapter, trial, self.points))
+        self.uneditable = dict(assumptions.uncarried_middles(adapter, trial, self.points, precision))
+        self.unembedding = unembedding.measured(adapter, precision, trial, probed, trial.seen.get(self.final.name))
         self.said: set[str] = set()  # reasons for falling back that have been given once
+        self.answers: dict[Hashable, Any] = {}  # of the checks that are made later
 
     def point(self, site: Site) -> Point:
         """The site's hook point, or an error that says why it can't be used."""
@@ -68,8 +50,13 @@ class Survey:
             raise InputError(self._why_missing(site.hook))
         if point.axis is None:
             raise InputError(f'"{site.hook}" has no axis for examples and positions. Use a raw hook function there.')
+        if point.name in self.repeated:
+            raise InputError(
+                f'"{site.hook}" fires more than once in a pass of this model, with different values, so it names '
+                "no one place. Use another site, or a raw hook function."
+            )
         if site.heads is not None:
-            _check_heads(site.hook, site.heads, point)
+            self._check_heads(site.hook, site.heads, point)
         return point
 
     def entrance(self, layer: int) -> Point:
@@ -81,6 +68,20 @@ class Survey:
     @property
     def attention_layers(self) -> list[int]:
         return [layer for layer in range(self.layers) if self.heads(layer) is not None]
+
+    def head_count(self, layer: int) -> int:
+        """Layers may differ in it."""
+        point = self.heads(layer)
+        return point.shape[0] if point is not None and len(point.shape) > 1 else 0
+
+    @property
+    def most_heads(self) -> int:
+        return max(map(self.head_count, range(self.layers)))
+
+    @property
+    def vocab(self) -> int:
+        """How many logits there are. A toy model may have fewer than it has input tokens."""
+        return self.points[LOGITS].shape[0]
 
     def _why_missing(self, name: str) -> str:
         block = re.match(r"blocks\.(\d+)\.(.*)", name)
@@ -95,70 +96,11 @@ class Survey:
             f"The closest are {close}." if close else "See model.hook_dict."
         )
 
-
-def never_fires(name: str) -> str:
-    return (
-        f'The hook point "{name}" exists but never fires on this model. If it has a flag, such as '
-        "model.set_use_attn_result(True), turn that on; otherwise use another site."
-    )
-
-
-def _check_heads(name: str, heads: tuple[int, ...], point: Point) -> None:
-    if len(point.shape) < 2:
-        raise InputError(f'"{name}" has no axis for heads. Leave the heads out.')
-    if max(heads) >= point.shape[0]:
-        kind = "key/value groups" if name.endswith(("hook_k", "hook_v")) else "heads"
-        raise InputError(f'"{name}" has {point.shape[0]} {kind}, and {max(heads)} was asked for. Count from 0.')
-
-
-def _survey(adapter: Adapter) -> dict[str, Point]:
-    # A length that no other axis has shows which axis holds the positions.
-    length = next(n for n in (7, 11, 13, 17) if n not in (adapter.heads, adapter.kv_heads, adapter.cfg.d_head))
-    fired: dict[str, Point] = {}
-    place = [-1]
-
-    def note(name: str, activation: Any, hook: Any) -> None:
-        if name not in fired:
-            fired[name] = Point(name, len(fired), place[0], *_layout(activation, length))
-
-    def enter(layer: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        place[0] = layer
-        output = forward(*args, **kwargs)
-        place[0] += layer == adapter.layers - 1
-        return output
-
-    own_name = _own_names(adapter.points)
-    with ExitStack() as stack:
-        stack.enter_context(adapter.evaluating())
-        stack.enter_context(_without_user_hooks(adapter))
-        stack.enter_context(adapter.hooked((name, partial(note, name)) for name in dict.fromkeys(own_name.values())))
-        for layer, block in enumerate(adapter.blocks):
-            stack.enter_context(wrapped(block, partial(enter, layer)))
-        adapter.logits(torch.arange(_ROWS * length).view(_ROWS, length) % adapter.vocab)
-    return {name: fired[own] for name, own in own_name.items() if own in fired}
-
-
-def _own_names(points: dict[str, Any]) -> dict[str, str]:
-    """One name for each hook point. `hook_resid_mid` stays apart, and first: its edits act differently."""
-    first: dict[int, str] = {}
-    middles = {name: name for name in points if name.endswith(".hook_resid_mid")}
-    return middles | {name: first.setdefault(id(point), name) for name, point in points.items() if name not in middles}
-
-
-def _without_user_hooks(adapter: Adapter) -> ExitStack:
-    """A user's hooks may expect their own prompts' shape, and would fail on the survey's."""
-    stack = ExitStack()
-    for module in adapter.modules:
-        for hooks in (module._forward_hooks, module._forward_pre_hooks):
-            if hooks:
-                stack.callback(hooks.update, dict(hooks))
-                hooks.clear()
-    return stack
-
-
-def _layout(activation: Any, length: int) -> tuple[int | None, tuple[int, ...], bool]:
-    shape = tuple(activation.shape) if isinstance(activation, torch.Tensor) else ()
-    if shape[:1] != (_ROWS,) or length not in shape[1:3]:
-        return None, (), False
-    axis = shape.index(length, 1)
-    return axis, shape[1:axis] + shape[axis + 1 :], len(shape) == 4 and shape[2:] == (length, length)
+    def _check_heads(self, name: str, heads: tuple[int, ...], point: Point) -> None:
+        if len(point.shape) < 2:
+            raise InputError(f'"{name}" has no axis for heads. Leave the heads out.')
+        if point.name in self.miscut:
+            raise InputError(f'"{name}" is not cut into heads on this model: {self.miscut[point.name]}. Use them all.')
+        if max(heads) >= point.shape[0]:
+            kind = "key/value groups" if name.endswith(("hook_k", "hook_v")) else "heads"
+            raise InputError(f'"{name}" has {point.shape[0]} {kind}, and {max(heads)} was asked for. Count from 0.')

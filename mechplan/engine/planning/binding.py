@@ -14,7 +14,7 @@ from mechplan.core.gaussian import Gaussian
 from mechplan.core.metrics import Answers, Column, Readable, Sampling
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.tokens import Example
-from mechplan.engine.models.survey import Point
+from mechplan.engine.models.points import Point
 from mechplan.engine.planning import constants
 from mechplan.engine.planning.checks import check_feed, check_source
 from mechplan.engine.planning.jobs import (
@@ -78,6 +78,7 @@ class _Binder:
     def __init__(self, first: Run):
         self.session = first.session
         self.resolver = Resolver(first.session)
+        self.causal = first.session.is_causal()
         self.jobs: dict[Run, Job] = {}
         self._edits: dict[tuple[Edit, int, int], _Bound] = {}
         self._constants: dict[tuple[int, int, int], constants.Given] = {}
@@ -142,7 +143,7 @@ class _Binder:
 
     def _bound(self, run: Run, placed: Placed) -> _Bound:
         edit = placed.edit
-        point = self.session.point(edit.site)
+        point = self.session.editable(edit.site)
         prompts = self.resolver.prompts(placed.examples)
         given = [self._input(run, edit, source) for source in edit.sources]
         feeds = [one for one in given if isinstance(one, Read)]
@@ -191,7 +192,8 @@ class _Binder:
         """The position up to which a source has what these prompts have there when unedited."""
         shared = self.resolver.shared(prompts, feed.job.prompts)
         corner = feed.job.corner
-        return np.where(corner.order <= feed.point.order, np.minimum(shared, corner.position), shared)
+        until = np.where(corner.order <= feed.point.order, np.minimum(shared, corner.position), shared)
+        return until if self.causal else until * (until >= np.maximum(prompts.lengths, feed.keys))
 
     def _input(self, run: Run, edit: Edit, given: Any) -> _Source:
         if isinstance(given, type(run)):

@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import torch
 
-from mechplan.core.errors import InputError
 from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.models.memory import DoesNotFit, is_out_of_memory
 from mechplan.engine.planning.ragged import Numbers, alike
 from mechplan.engine.planning.slots import Rows
 from mechplan.engine.planning.trunks import AMPLE_SAVING
@@ -26,16 +26,6 @@ CPU_WORK = 1e12  # weights times tokens that a small CPU gets through in under h
 LAYER_LAUNCH = 2e10  # a layer's weights times tokens that a GPU gets through while that layer is being launched
 FEWEST_TOKENS = 16
 FEWEST_BYTES = 2**12
-
-
-class DoesNotFit(InputError):
-    """There is not the memory for even the least of the work."""
-
-    def __init__(self, device: Any):
-        super().__init__(
-            f"One prompt doesn't fit in the memory of {device}. "
-            "Use shorter prompts, a smaller dtype or a smaller model."
-        )
 
 
 @dataclass
@@ -139,11 +129,6 @@ def release_freed() -> None:
     """Each piece of a long row needs larger tensors than the last, so glibc can't reuse the holes, and keeps them."""
     with suppress(AttributeError, OSError, TypeError):  # other C libraries
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "not enough memory", "ALLOC_FAILED", "Invalid buffer size")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(word in str(error) for word in words)
 
 
 def _empty_cache(device: torch.device) -> None:

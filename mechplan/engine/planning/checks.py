@@ -12,7 +12,7 @@ from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.faults import DROP_UNALIGNED, counted
 from mechplan.core.tokens import Example
-from mechplan.engine.models.survey import Point
+from mechplan.engine.models.points import Point
 from mechplan.engine.planning.jobs import ByExample, Lines, Mask, Read
 from mechplan.engine.planning.purity import check_pure
 from mechplan.engine.planning.ragged import Ragged, alike

@@ -13,7 +13,7 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.gaussian import Gaussian
 from mechplan.core.portable import ByPosition
 from mechplan.core.sites import Site
-from mechplan.engine.models.survey import Point
+from mechplan.engine.models.points import Point
 from mechplan.engine.planning.checks import check_constant, check_rows
 from mechplan.engine.planning.jobs import ByExample, Constant, Drawn, Lines
 

@@ -17,7 +17,7 @@ from mechplan.core.metrics import Column, Sampling
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example, Tokens
 from mechplan.engine.models.adapter import Hook
-from mechplan.engine.models.survey import Point
+from mechplan.engine.models.points import Point
 from mechplan.engine.planning.ragged import Ragged
 
 NEVER = 2**40  # later than any position, layer or hook point

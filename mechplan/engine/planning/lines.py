@@ -93,7 +93,7 @@ class Resolver:
 
     def _terms(self, example: Example, what: Answers) -> Iterator[_Term]:
         options = [answer for name in what.columns for answer in example.answers(name)]
-        self.session.check_tokens([token for option in options for token in option], example.where)
+        self.session.check_answers(options, example.where)
         leads = sorted({option[:-1] for option in options}, key=lambda lead: (-len(lead), lead))
         self.session.check_length(example, len(leads[0]))
         # Answers that part only at their last token have the same normaliser, and all before it cancels.

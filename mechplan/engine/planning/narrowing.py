@@ -17,7 +17,8 @@ from jaxtyping import Int
 
 from mechplan.core.sites import LOGITS
 from mechplan.core.tokens import Tokens
-from mechplan.engine.models.survey import Point, Survey
+from mechplan.engine.models.points import Point
+from mechplan.engine.models.survey import Survey
 from mechplan.engine.planning.chunks import Chunk
 from mechplan.engine.planning.jobs import NEVER, Change, Generation, Job, Lines, Read, Terms, read_of
 from mechplan.engine.planning.ragged import Numbers, Ragged, distinct, joined, largest, owners, ranges

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int
 
-from mechplan.engine.models.survey import Point
+from mechplan.engine.models.points import Point
 from mechplan.engine.planning.ragged import Numbers, owners, ranges
 
 ROW = 2**22  # slots in a row, which is more than any prompt has tokens
