@@ -19,7 +19,21 @@ from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
-from mechplan.core.sites import FINAL, LOGITS, Site, attn_out, final, head, key, mlp_in, mlp_out, query, resid, value
+from mechplan.core.sites import (
+    FINAL,
+    LOGITS,
+    Site,
+    attn_out,
+    final,
+    head,
+    key,
+    logits,
+    mlp_in,
+    mlp_out,
+    query,
+    resid,
+    value,
+)
 from mechplan.core.store.folder import Out
 from mechplan.engine.models.trial import mismatch, some_tokens
 from mechplan.engine.run import Run
