@@ -9,7 +9,7 @@ import typer
 
 from mechplan.core.errors import InputError, MechplanWarning
 
-COMMANDS = ("handoff", "discover", "rhyme", "reasoning", "belief", "probe", "memory", "report")
+COMMANDS = ("check", "handoff", "discover", "rhyme", "reasoning", "belief", "probe", "memory", "report")
 MOST_WARNINGS = 8
 INTERRUPTED = 130
 

@@ -114,14 +114,18 @@ def _may_reuse(run: Run, request: Request) -> bool:
     session = run.session
     if session.runtime.executor == "plain":
         return False
-    if session.adapter.has_user_hooks():
-        return _fall_back(session, "the model has hooks attached")
-    try:
-        problem = session.once("reuse", partial(self_check, run, _last_logits))
-    except UnsafeReuse as reason:
-        return _fall_back(session, str(reason))
-    problem = problem or _needs_plain(session, request)
+    problem = reuse_problem(run) or _needs_plain(session, request)
     return problem is None or _fall_back(session, problem)
+
+
+def reuse_problem(run: Run) -> str | None:
+    """Why the fast executor can't run this model, as it is now."""
+    if run.session.adapter.has_user_hooks():
+        return "the model has hooks attached"
+    try:
+        return run.session.once("reuse", partial(self_check, run, _last_logits))
+    except UnsafeReuse as reason:
+        return str(reason)
 
 
 def _needs_plain(session: Session, request: Request) -> str | None:

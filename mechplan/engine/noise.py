@@ -39,10 +39,10 @@ UNSURE_SHARE = 0.1
 def facts(run: Run, metric: Metric) -> dict[str, Any]:
     """For a result's provenance. Empty at full precision."""
     precision = run.session.survey.precision
-    return {"precision": precision.name, "noise_floor": _floor(run, metric)} if precision.is_coarse else {}
+    return {"precision": precision.name, "noise_floor": floor(run, metric)} if precision.is_coarse else {}
 
 
-def _floor(run: Run, metric: Metric) -> float | None:
+def floor(run: Run, metric: Metric) -> float | None:
     """The root-mean-square change in one example's value."""
     sampled = any(isinstance(read, Sampling) for read in metric.reads)
     count = min(len(run), SAMPLED_EXAMPLES if sampled else MOST_EXAMPLES)
@@ -71,18 +71,18 @@ def _nudged(x: Float[Tensor, "... width"], signs: Float[Tensor, "width"], roundi
 
 def warn_if_it_rivals(result: Result) -> None:
     """Where rounding alone could have given many of the effects their sign."""
-    floor = result.provenance.get("noise_floor")
-    if not floor or result.base is None:
+    size = result.provenance.get("noise_floor")
+    if not size or result.base is None:
         return
     changes = result.values.values - result.base.values
     moved = np.nan_to_num(changes).any(-1)  # a cell that is known to be zero has no error
-    errors = floor / np.sqrt(np.isfinite(changes[moved]).sum(-1))
+    errors = size / np.sqrt(np.isfinite(changes[moved]).sum(-1))
     unsure = int((np.abs(nanmean(changes[moved])) < 2 * errors).sum())
     if unsure and unsure >= UNSURE_SHARE * moved.sum():
         name = result.provenance["precision"]
         fix = "Turn TF32 off" if result.provenance["dtype"] == "float32" else 'Load the model with dtype="float32"'
         warn(
-            f'Rounding in {name} moves "{result.provenance["metric"]}" by about {floor:.2g} for one example, which '
+            f'Rounding in {name} moves "{result.provenance["metric"]}" by about {size:.2g} for one example, which '
             f"rivals {unsure} of the {moved.sum()} effects that aren't zero: even their signs may be wrong. "
             f"{fix}, or use more examples."
         )

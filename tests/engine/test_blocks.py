@@ -217,7 +217,7 @@ def test_known_zeros_of_a_long_prompt_add_no_work(tiny_model, monkeypatch):
 
     with pytest.warns(mp.MechplanWarning):
         (short, few), (long, many) = work(600), work(1200)
-    assert long - short == 2 * 600  # once to check the contrast, and once for the sweep
+    assert long - short == 3 * 600  # to weigh the answers' readings, to check the contrast, and for the sweep
     assert few == many <= 2 + 1 + 3 * 3
 
 

@@ -13,10 +13,14 @@ import mechplan as mp
 from mechplan.engine.planning.budget import Budget
 
 
+def check_once(model):
+    """The checks of a model and of its hooks happen once, and are not counted."""
+    mp.patch_heads(model, mp.Pairs(**ONE))
+
+
 @contextmanager
 def counting(model):
     """Tokens by block, and by MLP in the last one."""
-    mp.Run(model, [[1, 2]])[mp.logits()]  # the self-check happens once, and is not counted
     counts = Counter()
 
     def count(name):
@@ -28,6 +32,8 @@ def counting(model):
     handles = [module.register_forward_hook(count(name)) for name, module in watched.items()]
     handles += [inner.register_forward_hook(count("last mlp"))] if inner is not None else []
     try:
+        check_once(model)
+        counts.clear()
         yield counts
     finally:
         for handle in handles:
@@ -106,7 +112,7 @@ def test_samples_share_their_prompt_and_leave_when_finished(tiny_model):
 
 def test_the_unembedding_is_not_run_for_a_logit_difference(tiny_model, monkeypatch):
     model, widths, linear = tiny_model("llama"), set(), torch.nn.functional.linear
-    mp.Run(model, [[1, 2]])[mp.logits()]
+    check_once(model)
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, w, b=None: widths.add(len(w)) or linear(x, w, b))
     mp.patch_heads(model, mp.Pairs(**ONE))
     assert 2 in widths and model.cfg.d_vocab not in widths

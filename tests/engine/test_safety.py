@@ -7,7 +7,7 @@ import torch
 from transformer_lens.hook_points import HookPoint
 
 import mechplan as mp
-from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.session import Session
 
 
 @pytest.fixture
@@ -82,8 +82,8 @@ def test_a_pytorch_hook_that_edits_forces_the_plain_executor(model, in_place):
 
 
 def test_a_failed_self_check_falls_back(model, monkeypatch, tiny_model):
-    expected, unembed = mp.patch_heads(tiny_model("gpt2"), tiny.pairs()), Adapter.unembed
-    monkeypatch.setattr(Adapter, "unembed", lambda *args: unembed(*args) * 1.01)
+    expected, unembed = mp.patch_heads(tiny_model("gpt2"), tiny.pairs()), Session.unembed
+    monkeypatch.setattr(Session, "unembed", lambda *args: unembed(*args) * 1.01)
     with pytest.warns(mp.MechplanWarning, match="self-check"):
         found = mp.patch_heads(model, tiny.pairs())
     assert found.provenance["executor"] == "plain"

@@ -10,6 +10,7 @@ import torch
 
 import mechplan as mp
 from mechplan.core.store import arrays
+from mechplan.engine import progress
 from mechplan.engine.gradients import saving
 from mechplan.engine.gradients.passes import Batch
 
@@ -94,7 +95,7 @@ def test_a_slow_piece_is_resumed_from_its_draft(tiny_model, tmp_path, monkeypatc
 
 def test_progress_moves_within_a_piece(tiny_model, monkeypatch):
     steps = []
-    monkeypatch.setattr(saving.tqdm, "update", lambda self, count: steps.append(count))
+    monkeypatch.setattr(progress.tqdm, "update", lambda self, count: steps.append(count))
     nodes(tiny_model("llama"), ragged.pairs(5), runtime=SMALL)
     assert steps == [1] * 5
 

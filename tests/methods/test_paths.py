@@ -56,6 +56,10 @@ def test_paths_equal_plain_hooks(tiny_model, family, direct):
     agrees(model, to_logits, sender, None, direct, layer=low, head=1)
     receivers = [mp.query(high, [0, 3]), mp.key(high, 1), mp.value(high, 0)]
     indices = {"q": np.s_[:, [0, 3]], "k": np.s_[:, 1], "v": np.s_[:, 0]}
+    if family == "qwen3.5":  # whose hook_q interleaves queries with gates
+        with pytest.raises(mp.InputError, match="not cut into heads"):
+            mp.patch_paths(model, near_pairs(), receivers=receivers)
+        del receivers[0], indices["q"]
     named = [(f"blocks.{high}.attn.hook_{letter}", index) for letter, index in indices.items()]
     inward = mp.patch_paths(model, near_pairs(), senders=mp.head(low, 1), receivers=receivers, direct=direct)
     agrees(model, inward, sender, named, direct)

@@ -17,7 +17,7 @@ from mechplan.core.sites import logits
 from mechplan.engine.gradients.estimates import INPUT, sender_spots
 from mechplan.engine.gradients.passes import Batch, in_batches
 from mechplan.engine.gradients.scoring import Finals
-from mechplan.engine.models.parts import unsupported
+from mechplan.engine.models.parts import Unsplittable
 from mechplan.engine.models.wiring import Spot, Wiring
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def checked_graph(run: Run) -> EdgeGraph:
     coarse = precision.is_coarse
     if left > precision.tolerance * (2 if coarse else 1):  # rounding alone leaves 0.07 in a bfloat16 model of 30 layers
         hint = f" (rounding in {precision.name} may be the cause: try full float32)" if coarse else ""
-        raise unsupported(f"with its edges patched, {left:.2g} of the difference between two prompts remains{hint}")
+        raise Unsplittable(f"with its edges patched, {left:.2g} of the difference between two prompts remains{hint}")
     return graph
 
 

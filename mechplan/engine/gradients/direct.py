@@ -12,7 +12,7 @@ from torch import Tensor
 from mechplan.core.sites import Site, final
 from mechplan.engine.gradients.passes import Found, fitted
 from mechplan.engine.gradients.scoring import chosen_logits
-from mechplan.engine.models.parts import part_hooks, unsupported
+from mechplan.engine.models.parts import Unsplittable, part_hooks
 from mechplan.engine.models.wiring import Wiring
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ def _checked_parts(wiring: Wiring, seen: Seen, contrasts: Tensor) -> Float[Tenso
     error = (found.sum(1) - _dot(seen["final", 0], direction) - offset).abs().cpu()
     found = found.cpu()
     if not (error <= wiring.session.survey.precision.tolerance * found.norm(dim=1) + 1e-5).all():
-        raise unsupported(f"the parts miss the score by {float(error.max()):.2g}")
+        raise Unsplittable(f"the parts miss the score by {float(error.max()):.2g}")
     return found
 
 

@@ -71,8 +71,9 @@ class BridgeAdapter(Adapter):
         return linear.weight, linear.bias
 
     def unembedding_problem(self) -> str | None:
-        linear = getattr(getattr(self.model, "unembed", None), "original_component", None)
-        problem = why_not_plain(linear)
+        linear: Any = getattr(getattr(self.model, "unembed", None), "original_component", None)
+        # PEFT's wrapper of a trained copy gives the weights of whichever is in use.
+        problem = why_not_plain(linear.original_module if hasattr(linear, "modules_to_save") else linear)
         return problem and f"its unembedding {problem}"
 
     def projections(self, layer: int, names: str) -> list[nn.Module]:

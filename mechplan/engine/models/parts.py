@@ -27,11 +27,16 @@ class Scales(NamedTuple):
     final: float
 
 
-def unsupported(reason: str) -> InputError:
-    return InputError(
-        f"This model's residual stream can't be split into its heads' and MLPs' parts: {reason}. "
-        "patch_heads and patch_paths work without splitting it."
-    )
+class Unsplittable(InputError):
+    def __init__(self, reason: str):
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            f"This model's residual stream can't be split into its heads' and MLPs' parts: {self.reason}. "
+            "patch_heads and patch_paths work without splitting it."
+        )
 
 
 def part_hooks(wiring: Wiring) -> dict[tuple[str, int], str]:
@@ -48,16 +53,16 @@ def measured_scales(wiring: Wiring) -> Scales:
     seen = {spot: trial.seen[name].float() for spot, name in names.items()}
     for layer in range(adapter.layers):
         if ("after", layer) not in seen or wiring.has_mlps != (("mlp", layer) in seen):
-            raise unsupported(f"layer {layer} lacks a hook point for its output or its MLP's")
+            raise Unsplittable(f"layer {layer} lacks a hook point for its output or its MLP's")
         if layer and mismatch(seen["before", layer], seen["after", layer - 1]) > precision.step_tolerance:
-            raise unsupported(f"the stream changes between layers {layer - 1} and {layer}")
+            raise Unsplittable(f"the stream changes between layers {layer - 1} and {layer}")
     with torch.no_grad():
         attention = [_attention_scale(wiring, seen, layer, precision) for layer in range(adapter.layers)]
         normed = wiring.norm("ln_final")(seen["after", adapter.layers - 1])
     final = trial.seen[FINAL].to(normed)
     scale = _ratio(final, normed, precision) if final.shape == normed.shape else None
     if scale is None or mismatch(scale * normed, final) > precision.step_tolerance:
-        raise unsupported("more than a norm lies between its last layer and its unembedding")
+        raise Unsplittable("more than a norm lies between its last layer and its unembedding")
     return Scales(attention, scale)
 
 
@@ -78,7 +83,7 @@ def _attention_scale(wiring: Wiring, seen: dict[tuple[str, int], Tensor], layer:
     errors = [mismatch(rest + scale * output, after) for scale in scales]
     best = 0 if errors[0] <= max(2 * errors[-1], 1e-6) else 1
     if errors[best] > precision.step_tolerance:
-        raise unsupported(f"layer {layer} does more than add its heads' and its MLP's outputs to the stream")
+        raise Unsplittable(f"layer {layer} does more than add its heads' and its MLP's outputs to the stream")
     return scales[best]
 
 

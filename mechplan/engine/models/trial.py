@@ -39,12 +39,12 @@ class Trial:
     layer: int = -1  # that is running
 
 
-def some_tokens(adapter: Adapter, rows: int, length: int = LENGTH) -> Int[Tensor, "row pos"]:
+def some_tokens(adapter: Adapter, rows: int, length: int = LENGTH, seed: int = 0) -> Int[Tensor, "row pos"]:
     """Ids, so that no check needs a tokenizer. Where there are enough, they avoid the ends, where special ones lie."""
     shape = rows, max(1, min(length, adapter.context))
     margin = adapter.vocab // 16
     return torch.randint(
-        margin, adapter.vocab - margin, shape, generator=torch.Generator().manual_seed(0), device="cpu"
+        margin, adapter.vocab - margin, shape, generator=torch.Generator().manual_seed(seed), device="cpu"
     )
 
 

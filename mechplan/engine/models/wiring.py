@@ -16,7 +16,7 @@ from mechplan.core.errors import InputError
 from mechplan.core.sites import Site, head, mlp_in, resid
 from mechplan.engine.models.bridge import why_not_plain
 from mechplan.engine.models.norms import Norm
-from mechplan.engine.models.parts import Scales, measured_scales, unsupported
+from mechplan.engine.models.parts import Scales, Unsplittable, measured_scales
 from mechplan.engine.models.turns import wrapped
 from mechplan.engine.session import Session
 
@@ -44,16 +44,16 @@ class Wiring:
         self.has_mlps = "blocks.0.hook_mlp_out" in session.survey.points
         self._norms: dict[tuple[str, int], Norm] = {}
         if any(weight.is_meta for weight in self.adapter.model.parameters()):
-            raise unsupported("some of its weights are offloaded")
+            raise Unsplittable("some of its weights are offloaded")
         if session.survey.unembedding.problem:
-            raise unsupported(session.survey.unembedding.problem)
+            raise Unsplittable(session.survey.unembedding.problem)
         if any(
             session.point(resid(layer)).shape != (self.adapter.cfg.d_model,) for layer in range(self.adapter.layers)
         ):
-            raise unsupported("it has several streams")
+            raise Unsplittable("it has several streams")
         for layer in session.survey.attention_layers:
             if session.point(head(layer, 0)).shape[0] != self.adapter.heads:
-                raise unsupported("its layers differ in their numbers of heads")
+                raise Unsplittable("its layers differ in their numbers of heads")
 
     def graph(self) -> EdgeGraph:
         adapter, with_heads = self.adapter, self.session.survey.attention_layers
@@ -65,7 +65,7 @@ class Wiring:
         self.check_parts()
         counts = {len(self.reading(letter, layer)) for layer in range(adapter.layers) for letter in "kv"}
         if len(counts) > 1:
-            raise unsupported("its layers differ in their numbers of keys and values")
+            raise Unsplittable("its layers differ in their numbers of keys and values")
         parallel = bool(getattr(adapter.cfg, "parallel_attn_mlp", False))
         return EdgeGraph(adapter.layers, adapter.heads, counts.pop(), self.has_mlps, parallel)
 
@@ -97,7 +97,7 @@ class Wiring:
         weights = _matrix(attention, letter).detach()
         whole = point is not None and len(point.shape) == 2 and point.name not in self.session.survey.miscut
         if point is None or not whole or weights.shape != (self.adapter.cfg.d_model, point.size(None, 0)):
-            raise unsupported(f'its "{letter}" projection does not lead straight from the stream to the heads')
+            raise Unsplittable(f'its "{letter}" projection does not lead straight from the stream to the heads')
         return weights.unflatten(1, point.shape).transpose(0, 1)
 
     def writing(self, layer: int) -> tuple[Float[Tensor, "head inner width"], Float[Tensor, "width"]]:
@@ -141,7 +141,7 @@ class Wiring:
 
     def _at(self, name: str, fn: Watcher) -> AbstractContextManager[None]:
         if name not in self.session.survey.points:
-            raise unsupported(f'it has no hook point "{name}"')
+            raise Unsplittable(f'it has no hook point "{name}"')
         self.session.editable(Site(name))
         return self.adapter.hooked([(name, partial(_as_hook, fn))])
 
@@ -152,7 +152,7 @@ class Wiring:
         if (module := self._module(norm, layer)) is not None:
             return wrapped(module, partial(_before, fn))
         if norm != "ln2":
-            raise unsupported(f'it has no norm "{norm}"')
+            raise Unsplittable(f'it has no norm "{norm}"')
         parallel = getattr(self.adapter.cfg, "parallel_attn_mlp", False)
         return self._before_shared_norm(layer, fn) if parallel else self._at(mlp_in(layer).hook, fn)
 
@@ -168,9 +168,9 @@ class Wiring:
 def _matrix(attention: Any, name: str) -> Float[Tensor, "input output"]:
     linear = getattr(attention._modules.get(name), "original_component", None)
     if linear is None:
-        raise unsupported(f'its attention has no "{name}" projection')
+        raise Unsplittable(f'its attention has no "{name}" projection')
     if problem := why_not_plain(linear):
-        raise unsupported(f'its "{name}" projection {problem}')
+        raise Unsplittable(f'its "{name}" projection {problem}')
     return linear.weight if type(linear).__name__ == "Conv1D" else linear.weight.T
 
 

@@ -1,0 +1,19 @@
+from mechplan.cli import options
+
+
+def check(
+    model: options.Model = options.GPT2,
+    out: options.OutDir = None,
+    seed: options.Seed = 0,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    revision: options.Revision = None,
+    trust_pickle: options.TrustPickle = False,
+    n_ctx: options.NCtx = None,
+) -> None:
+    """Test each method on a model and a device, and time a small sweep beside TransformerLens's."""
+    from mechplan.methods.check.report import check_model
+
+    loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
+    out = options.folder(out, "check", model, device, seed, *loading.naming)
+    options.show(check_model(options.load(loading), out, seed), out)

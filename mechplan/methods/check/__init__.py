@@ -1,0 +1,1 @@
+"""`mechplan check`: what holds of a model on this device, and what a sweep costs there."""
