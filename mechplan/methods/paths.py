@@ -119,14 +119,15 @@ class _End:
     @classmethod
     def _swept(cls, run: Run, kind: Callable[..., Site], position: Position, layers: Sequence[int]) -> _End:
         present = [layer for layer in layers if kind(layer).hook in run.session.survey.points]
+        cells: dict[tuple[int, ...], Sites]
         if len(run.session.point(kind((present or layers)[0])).shape) == 1 or kind is resid:
             cells = {(layer,): (kind(layer, pos=position),) * (layer in present) for layer in layers}
             return cls(f"each {kind.__name__}", {"layer": layers}, cells)
         axis, counts = head_axis(run, kind, layers)
         axes = {"layer": layers, axis: range(max(counts.values()))}
         grid = itertools.product(*axes.values())
-        by_head = {(i, one): (kind(i, one, pos=position),) * (one < counts.get(i, 0)) for i, one in grid}
-        return cls(f"each {kind.__name__}", axes, by_head)
+        cells = {(i, one): (kind(i, one, pos=position),) * (one < counts.get(i, 0)) for i, one in grid}
+        return cls(f"each {kind.__name__}", axes, cells)
 
     @property
     def example(self) -> Sites:

@@ -14,8 +14,8 @@ from mechplan.engine.planning.budget import Budget
 
 
 def check_once(model):
-    """The checks of a model and of its hooks happen once, and are not counted."""
-    mp.patch_heads(model, mp.Pairs(**ONE))
+    """The checks of a model, its hooks and a table's answers happen once, and are not counted."""
+    mp.patch_heads(model, PAIRS)
 
 
 @contextmanager
@@ -46,11 +46,12 @@ ONE = {
     "base_answer": [5],
     "donor_answer": [6],
 }
+PAIRS = mp.Pairs(**ONE)
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *hooked.FAMILIES])
 def test_a_head_sweep_runs_only_from_each_corner(family, tiny_model):
-    model, pairs = tiny_model(family), mp.Pairs(**ONE)
+    model, pairs = tiny_model(family), PAIRS
     with counting(model) as counts:
         result = mp.patch_heads(model, pairs)
     assert result.provenance["executor"] == "fast"
@@ -64,14 +65,14 @@ def test_a_head_sweep_runs_only_from_each_corner(family, tiny_model):
 def test_the_plain_executor_runs_everything(tiny_model):
     model = tiny_model("llama")
     with counting(model) as counts:
-        mp.patch_heads(model, mp.Pairs(**ONE), runtime=mp.Runtime("plain"))
+        mp.patch_heads(model, PAIRS, runtime=mp.Runtime("plain"))
     assert counts[0] == counts[2] >= 12 * 20
 
 
 def test_the_last_mlp_runs_only_where_it_is_read(tiny_model):
     model = tiny_model("llama")
     with counting(model) as counts:
-        mp.patch_heads(model, mp.Pairs(**ONE))
+        mp.patch_heads(model, PAIRS)
     assert 12 <= counts["last mlp"] < 12 * 5 / 2 < counts[2]
 
 
@@ -82,7 +83,7 @@ def test_a_patched_heads_layer_projects_no_queries_again(tiny_model):
         with pytest.MonkeyPatch.context() as patch:
             count = lambda x, w, b=None: counts.append(x.shape[:2].numel() * (w is weight)) or linear(x, w, b)  # noqa: E731
             patch.setattr(torch.nn.functional, "linear", count)
-            mp.patch_heads(model, mp.Pairs(**ONE), layers=[2])
+            mp.patch_heads(model, PAIRS, layers=[2])
     assert sum(counts) == 20 + 5
 
 
@@ -114,7 +115,7 @@ def test_the_unembedding_is_not_run_for_a_logit_difference(tiny_model, monkeypat
     model, widths, linear = tiny_model("llama"), set(), torch.nn.functional.linear
     check_once(model)
     monkeypatch.setattr(torch.nn.functional, "linear", lambda x, w, b=None: widths.add(len(w)) or linear(x, w, b))
-    mp.patch_heads(model, mp.Pairs(**ONE))
+    mp.patch_heads(model, PAIRS)
     assert 2 in widths and model.cfg.d_vocab not in widths
 
 

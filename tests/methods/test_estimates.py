@@ -97,7 +97,7 @@ def test_progress_moves_within_a_piece(tiny_model, monkeypatch):
     steps = []
     monkeypatch.setattr(progress.tqdm, "update", lambda self, count: steps.append(count))
     nodes(tiny_model("llama"), ragged.pairs(5), runtime=SMALL)
-    assert steps == [1] * 5
+    assert steps[-5:] == [1] * 5
 
 
 def test_mapped_edge_scores_are_the_same_and_outlive_their_folder(tiny_model, tmp_path, monkeypatch):

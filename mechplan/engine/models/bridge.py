@@ -23,7 +23,7 @@ class BridgeAdapter(Adapter):
     @cached_property
     def _config(self) -> Any:
         """Hugging Face's. TransformerLens's own toy models have none."""
-        config = getattr(self.model.original_model, "config", None)
+        config: Any = getattr(self.model.original_model, "config", None)
         return config.get_text_config() if hasattr(config, "get_text_config") else None
 
     @property

@@ -87,7 +87,7 @@ def _same(first: Tensor, second: Tensor) -> bool:
 def _enter(trial: Trial, layer: int, layers: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     trial.layer = layer
     output = forward(*args, **kwargs)
-    trial.calls[layer] = BlockCall({**dict(enumerate(args)), **kwargs}, output)
+    trial.calls[layer] = BlockCall(dict([*enumerate(args), *kwargs.items()]), output)
     trial.layer += layer == layers - 1
     return output
 

@@ -76,7 +76,7 @@ def edges(model: Any, pairs: Pairs) -> float:
     """To first order, the edges out of a head or an MLP add up to its whole effect."""
     by_edge = score_edges(model, pairs, steps=1, runtime=QUIET)
     by_part = attribute_heads(model, pairs, method="patching", parts="all", runtime=QUIET)
-    return _largest((by_edge.values - by_edge.base).sum("receiver").values - (by_part.values - by_part.base).values)
+    return _largest(_changes(by_edge).sum(1) - _changes(by_part))
 
 
 def generation(model: Any, pairs: Pairs) -> float:
@@ -102,6 +102,11 @@ def spread(model: Any, pairs: Pairs) -> float:
 
 def _logits(run: Run) -> zip[tuple[Any, Tensor]]:
     return zip(run.examples, run.read(logits()), strict=True)
+
+
+def _changes(result: Result) -> np.ndarray:
+    assert result.base is not None
+    return result.values.values - result.base.values
 
 
 def _largest(differences: np.ndarray) -> float:
