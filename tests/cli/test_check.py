@@ -5,8 +5,7 @@ import pytest
 import tiny
 
 from mechplan.cli.main import main
-from mechplan.engine.models.unembedding import Unembedding
-from mechplan.engine.models.wiring import Wiring
+from mechplan.engine.session import Session
 
 METHODS = ["heads", "residual", "paths", "attribution", "edges", "generation"]
 
@@ -51,10 +50,12 @@ def test_a_model_without_a_tokenizer_is_checked_on_ids(check, tmp_path):
     assert summary["assumptions"]["It reads text"].startswith("no")
 
 
-@pytest.mark.parametrize(
-    ("owner", "name", "verdict"), [(Wiring, "written_bias", "wrong"), (Unembedding, "finish", "refused")]
-)
-def test_a_planted_fault_is_not_called_right(owner, name, verdict, check, tiny_folder, monkeypatch):
-    original = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: 2 * original(*given))
-    assert check(tiny_folder("gpt2"))["methods"]["attribution"] == verdict
+def test_a_fault_that_the_engine_does_not_notice_is_called_wrong(check, tiny_folder, monkeypatch):
+    unembed = Session.unembed
+
+    def faulty(session, state, tokens=None):
+        return unembed(session, state, tokens) * (1 if tokens is None else 1.1)
+
+    monkeypatch.setattr(Session, "unembed", faulty)
+    summary = check(tiny_folder("gpt2"))
+    assert summary["methods"]["paths"] == "wrong" and "wrong: paths" in summary["finding"]

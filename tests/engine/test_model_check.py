@@ -1,8 +1,8 @@
 """Models that break an assumption: each is right by another way, or refused with the reason."""
 
 import functools
-import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import families
 import family_oracle
@@ -77,7 +77,7 @@ def test_no_cell_is_a_known_zero_under_bidirectional_attention(family):
     assert abs(expected - plain.score().item()) > 1e-3
     assert found.values.item() == pytest.approx(expected, abs=1e-4)
     with pytest.raises(mp.InputError, match="attend to later"):
-        mp.Run(model, mp.Prompts(BASES[:1], answer=[[5, 6]])).measure(mp.log_prob("answer"))
+        mp.Run(model, mp.Prompts(["The cat"], columns={"answer": [" zebra"]})).measure(mp.log_prob("answer"))
 
 
 @pytest.mark.parametrize("name", ["bloom", "gptj", "gpt_neo", "falcon"])
@@ -118,28 +118,32 @@ def test_a_model_loaded_in_inference_mode_has_gradients(tiny_folder):
     assert verdict("edges", model, tiny.reference(tiny_folder("llama"))) == "right"
 
 
-def test_threads_take_turns_and_a_users_own_pass_gets_none_of_our_edits(tiny_model):
-    model = tiny_model("gpt2")
-    tokens = torch.tensor(BASES[:1])
-
+def test_threads_take_turns(tiny_model):
     def steered(strength):
-        return mp.Run(model, BASES).edit(mp.steer(mp.resid(1), torch.arange(32.0), strength))[mp.logits()]
+        edit = mp.steer(mp.resid(1), torch.arange(32.0), strength)
+        return mp.Run(tiny_model("gpt2"), BASES).edit(edit)[mp.logits()]
 
-    calls = [functools.partial(steered, 1), functools.partial(steered, -1), torch.no_grad()(lambda: model(tokens))]
-    expected = [call() for call in calls]
-    found = [[] for _ in calls]
+    strengths = [1, -1] * 20
+    expected = {strength: steered(strength) for strength in (1, -1)}
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(steered, strengths))
+    assert not torch.allclose(expected[1], expected[-1], atol=0.1)
+    torch.testing.assert_close(found, [expected[strength] for strength in strengths])
 
-    def repeat(call, results):
-        results.extend(call() for _ in range(20))
 
-    threads = [threading.Thread(target=repeat, args=pair) for pair in zip(calls, found, strict=True)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert not torch.allclose(expected[0], expected[1], atol=0.1)
-    for results, value in zip(found, expected, strict=True):
-        torch.testing.assert_close(torch.stack(results), value.expand(20, *value.shape))
+def test_another_threads_pass_gets_none_of_our_edits(tiny_model):
+    model = tiny_model("llama")
+    own_pass = functools.partial(model, torch.tensor(BASES[:1]))
+    seen = []
+
+    def meanwhile(x):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(own_pass).result())
+        return -x
+
+    edited = mp.Run(model, BASES[:1]).edit(mp.Edit(mp.resid(1), meanwhile))[mp.logits(None)]
+    assert seen and all(logits.equal(own_pass()) for logits in seen)
+    assert not torch.allclose(edited, own_pass(), atol=0.1)
 
 
 @pytest.mark.parametrize("executor", ["fast", "plain"])
