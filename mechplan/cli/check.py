@@ -16,4 +16,5 @@ def check(
 
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "check", model, device, seed, *loading.naming)
+    options.outline(loading)  # which refuses what the configuration rules out
     options.show(check_model(options.load(loading), out, seed), out)

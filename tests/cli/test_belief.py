@@ -41,7 +41,7 @@ def test_a_bad_layout_is_refused_before_the_model_loads(layout, words, tmp_path,
 def test_the_commands_defaults_are_the_functions():
     command, function = (inspect.signature(one).parameters for one in (belief, study_belief))
     shared = (command.keys() & function.keys()) - {"model"}
-    assert len(shared) == 12 and all(command[name].default == function[name].default for name in shared)
+    assert len(shared) == 13 and all(command[name].default == function[name].default for name in shared)
 
 
 def test_a_short_run_on_another_layout_says_what_it_lacks(tiny_folder, tmp_path, capsys):

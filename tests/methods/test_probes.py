@@ -121,3 +121,9 @@ def test_a_direction_is_saved_shown_and_trained_as_a_plain_tensor(tmp_path):
     weight = torch.nn.Parameter(direction)
     (2 * weight @ plain).backward()
     assert torch.equal(weight.grad, 2 * plain)
+
+
+def test_a_seed_may_be_past_scikit_learns_range():
+    features = np.repeat(np.eye(2), 20, axis=0)
+    labels = features[:, 1].astype(int)
+    assert (mp.Probe.fit(features, labels, kind="mlp", seed=2**40).predict(features) == labels).all()
