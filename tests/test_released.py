@@ -199,10 +199,13 @@ def doctor(path):
 
 
 @pytest.mark.parametrize("archive", resumed(slow=released.COMMANDS))
-def test_doctored_pieces_show_in_the_result(archive, finished):
-    """The control: saved pieces are read, and not just left alone."""
+def test_doctored_pieces_are_caught(archive, finished, capsys):
+    """The control: saved pieces are read and spot-checked, though they have no checksums."""
     folder = unpack(archive, ".")
     for path in folder.glob("pieces/*"):
         doctor(path)
-    resume(archive, folder)
-    assert changed(folder, finished)
+    saved = pieces(folder)
+    with pytest.raises(mp.InputError if archive.stem in released.CALLS else AssertionError) as error:
+        resume(archive, folder)
+    assert "was saved" in str(error.value) + capsys.readouterr().err
+    assert pieces(folder) == saved

@@ -46,8 +46,9 @@ def floor(run: Run, metric: Metric) -> float | None:
     """The root-mean-square change in one example's value."""
     sampled = any(isinstance(read, Sampling) for read in metric.reads)
     count = min(len(run), SAMPLED_EXAMPLES if sampled else MOST_EXAMPLES)
-    nudges = 1 if sampled else min(MOST_NUDGES, math.ceil(TRIALS / count))
-    request = bind([run, *(run.edit(_nudges(run, seed)) for seed in range(nudges))], metric.reads)
+    trials = 1 if sampled else min(MOST_NUDGES, math.ceil(TRIALS / count))
+    rounding = run.session.survey.precision.rounding
+    request = bind([run, *(run.edit(nudges(run, seed, rounding)) for seed in range(trials))], metric.reads)
     cells = np.zeros_like(request.absent)
     measured = np.flatnonzero(~request.absent[0])
     spread = np.linspace(0, len(measured), min(count, len(measured)), endpoint=False).astype(int)
@@ -56,10 +57,10 @@ def floor(run: Run, metric: Metric) -> float | None:
     return float(np.sqrt(nanmean(np.square(values[1:] - values[0]).ravel()))) if len(measured) else None
 
 
-def _nudges(run: Run, seed: int) -> Iterator[Edit]:
+def nudges(run: Run, seed: int, rounding: float) -> Iterator[Edit]:
     random = np.random.default_rng(seed)
     survey = run.session.survey
-    nudged = partial(_nudged, rounding=survey.precision.rounding)
+    nudged = partial(_nudged, rounding=rounding)
     for layer in range(0, survey.layers, math.ceil(survey.layers / NUDGED_LAYERS)):
         signs = random.choice([-1.0, 0.0, 1.0], size=survey.entrance(layer).shape)
         yield Edit(resid(layer), nudged, torch.tensor(signs, dtype=torch.float32), pointwise=True, batched=True)

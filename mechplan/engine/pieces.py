@@ -3,18 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
 
-from mechplan.core.store.folder import Folder, Piece
-from mechplan.engine import progress
+from mechplan.core.store.folder import Folder, Out, Piece, open_folder
+from mechplan.engine import progress, spot_check
 from mechplan.engine.cluster import pool
+from mechplan.engine.models.identity import model_identity, released_identity
+from mechplan.engine.models.precision import measured
 from mechplan.engine.session import Session
 
 Tasks = Mapping[str, Callable[[], Piece]]
+Again = Callable[[Any, Piece], spot_check.Trials]  # from a task and its saved piece, some items of it anew
 
 
-def complete(session: Session, tasks: Tasks, folder: Folder, label: str) -> list[Piece]:
-    """Every task's piece, in order. A name must identify its piece's content: a saved one is not computed again."""
+def run_folder(out: Out, session: Session, parts: Mapping[str, Any]) -> AbstractContextManager[Folder]:
+    """The folder of the run that the model and these parts define. The weights are read only to claim one."""
+    if out is None or isinstance(out, Folder):
+        return open_folder(out, {})
+    adapter = session.adapter
+    identity = {"model": model_identity(adapter), **parts}  # first, so that the others know its modules by name
+    rounding = measured(adapter.dtype, adapter.device).rounding
+    return open_folder(out, identity, lambda: {"model": released_identity(adapter)}, rounding, adapter.turn)
+
+
+def complete(session: Session, tasks: Tasks, folder: Folder, label: str, again: Again | None = None) -> list[Piece]:
+    """Every task's piece, in order. A name must identify its piece's content: a saved one is not computed again.
+
+    `again` is the spot-check. Work that only derives from other pieces needs none.
+    """
     done = {name: piece for name in tasks if (piece := folder.load(name)) is not None}
+    if done and again is not None:
+        trials = (trial for name, piece in done.items() for trial in again(tasks[name], piece))
+        spot_check.of_items(session, trials, folder, label)
     left = {name: task for name, task in tasks.items() if name not in done}
     for name, piece in computed(session, left, label, len(done)):
         folder.save(name, piece)

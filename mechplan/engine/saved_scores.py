@@ -13,9 +13,8 @@ import numpy as np
 from mechplan.core.errors import warn
 from mechplan.core.metrics import Metric
 from mechplan.core.sites import LOGITS
-from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Piece
-from mechplan.engine import ledger, pieces
+from mechplan.engine import ledger, pieces, spot_check
 from mechplan.engine.ledger import Area, Ledger
 from mechplan.engine.planning.binding import bind
 from mechplan.engine.planning.chunks import Pending
@@ -51,8 +50,8 @@ class Scorer:
 
     def complete(self, folder: Folder, label: str) -> Ledger:
         """Whatever stops the work, what is done of it is saved."""
-        name = fingerprint([self.runs, self.metric]) if folder.path is not None else ""
-        book = Ledger(folder, name, self.areas, self.request, self._is_outdated)
+        book = Ledger(folder, folder.name([self.runs, self.metric]), self.areas, self.request, self._is_outdated)
+        spot_check.of_scores(self.runs, self.request, self.metric, book.values, folder)
         if book.outdated:
             warn(
                 f"{book.outdated} saved piece(s) are computed again: they came from logits that were rounded to half "

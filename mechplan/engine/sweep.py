@@ -18,9 +18,10 @@ from mechplan.core.metrics import Metric, Sampling
 from mechplan.core.report import Report
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.sites import resid
-from mechplan.core.store.folder import Folder, Out, open_folder
+from mechplan.core.store.folder import Folder, Out
 from mechplan.core.tokens import how_encoded
 from mechplan.engine import noise
+from mechplan.engine.pieces import run_folder
 from mechplan.engine.saved_scores import Scorer
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ PACKAGES = ("mechplan", "torch", "transformer-lens", "transformers", "numpy")
 
 def measure(run: Run, metric: Metric, out: Out, seed: int) -> Result:
     scorer = _checked([run], metric)
-    with open_folder(out, _identity(out, run, [run], metric, seed)) as folder:
+    with run_folder(out, run.session, _identity(run, [run], metric, seed)) as folder:
         book = scorer.complete(folder, metric.name)
         facts = provenance(run, metric, seed, book.executors)
         if not isinstance(out, Folder):  # an analysis has the floors of its sweeps
@@ -57,7 +58,7 @@ def sweep(
     if base.session.adapter.dtype.itemsize < 4:
         runs.append(base.edit(Edit(resid(0), torch.clone)))  # unused, but part of the identity of saved runs
     scorer = _checked(runs, metric)
-    with open_folder(out, {**_identity(out, base, runs, metric, seed), "axes": list(axes.items())}) as folder:
+    with run_folder(out, base.session, {**_identity(base, runs, metric, seed), "axes": list(axes.items())}) as folder:
         anchors, scores, executors = _beside_ends(scorer, len(ends), folder, title or "Sweep")
         values = np.full((len(cells), len(base)), np.nan)
         values[measured] = scores[: measured.sum()]
@@ -146,11 +147,8 @@ def _checked(runs: Sequence[Run], metric: Metric) -> Scorer:
     return Scorer.of(runs, metric)
 
 
-def _identity(out: Out, base: Run, runs: Sequence[Run], metric: Metric, seed: int) -> dict[str, Any]:
-    if out is None or isinstance(out, Folder):
-        return {}
-    model = base.session.adapter.identity()
-    return {"model": model, "prompts": base.examples, "edits": runs, "metric": metric, "seed": seed}
+def _identity(base: Run, runs: Sequence[Run], metric: Metric, seed: int) -> dict[str, Any]:
+    return {"prompts": base.examples, "edits": runs, "metric": metric, "seed": seed}
 
 
 def saved(result: Result, out: Out, folder: Folder) -> Result:

@@ -11,11 +11,14 @@ from mechplan import views
 from mechplan.core.report import Report
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
-from mechplan.core.store.folder import Folder, Out, Piece, open_folder
+from mechplan.core.store.folder import Folder, Out, Piece
+from mechplan.engine.models.adapter import adapt
+from mechplan.engine.models.identity import model_digest
 from mechplan.engine.models.load import ORGANISM
 from mechplan.engine.models.outline import Outline
-from mechplan.engine.pieces import complete
+from mechplan.engine.pieces import Again, complete, run_folder
 from mechplan.engine.session import Session
+from mechplan.engine.spot_check import Trials
 from mechplan.engine.sweep import versions
 
 ORGANISM_NOTE = (
@@ -38,9 +41,16 @@ class Analysis:
     def model_name(self) -> str:
         return str(self.session.adapter.describe()["model"])
 
-    def pieces(self, tasks: Mapping[str, Callable[[], Piece]], label: str) -> list[Piece]:
-        """Other long work, saved a piece at a time. Each name must be unique within the analysis."""
-        return complete(self.session, tasks, self.folder, label)
+    def model_digest(self) -> str:
+        """Without reading the weights again, if the folder has."""
+        return self.folder.digest("model") or model_digest(self.session.adapter)
+
+    def pieces(self, tasks: Mapping[str, Callable[[], Piece]], label: str, again: Again | None = None) -> list[Piece]:
+        """Other long work, saved a piece at a time. Each name must be unique within the analysis.
+
+        `again` computes a few items of a saved piece anew, to check it.
+        """
+        return complete(self.session, tasks, self.folder, label, again)
 
     def report(
         self,
@@ -76,6 +86,19 @@ class Analysis:
         return [views.table(header, [(metric, f"{floor:.2g}") for metric, floor in floors.items()], console=True)]
 
 
+def digest_of(model: Any) -> str:
+    """Of all that decides a model's outputs. It reads every weight."""
+    return model_digest(adapt(model))
+
+
+def row_by_row(task: Any, piece: Piece) -> Trials:
+    """A spot-check for a `partial` whose last argument lists items, each with a row under every key of the piece."""
+    *others, items = task.args
+    for row in range(len(items)):
+        fresh = task.func(*others, items[row : row + 1], **task.keywords)
+        yield {name: piece[name][row : row + 1] for name in fresh if name in piece}, fresh
+
+
 def _noise_floors(results: Iterable[Result]) -> dict[str, float]:
     """The largest that was measured, for each metric."""
     floors: dict[str, float] = {}
@@ -87,13 +110,21 @@ def _noise_floors(results: Iterable[Result]) -> dict[str, float]:
 
 @contextmanager
 def analysis(
-    command: str, model: Any, inputs: Any, settings: Mapping[str, Any], out: Out, runtime: Runtime | None = None
+    command: str,
+    model: Any,
+    inputs: Any,
+    settings: Mapping[str, Any],
+    out: Out,
+    runtime: Runtime | None = None,
+    **more_inputs: Any,
 ) -> Iterator[Analysis]:
-    """Open an analysis. The model's weights, the inputs and the settings are its identity."""
+    """Open an analysis. The model, the inputs and the settings are its identity.
+
+    An input that a release lacked goes among `more_inputs`, so that its folders still resume.
+    """
     session = Session(model, runtime or Runtime())
     owns = out is not None and not isinstance(out, Folder)
-    identity = {"command": command, "model": session.adapter.identity(), "inputs": inputs, **settings} if owns else {}
-    with open_folder(out, identity) as folder:
+    with run_folder(out, session, {"command": command, "inputs": inputs, **more_inputs, **settings}) as folder:
         yield Analysis(command, session, settings, folder, owns)
 
 

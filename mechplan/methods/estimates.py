@@ -16,12 +16,11 @@ from jaxtyping import Float
 from mechplan.core.errors import InputError, brief
 from mechplan.core.metrics import Metric
 from mechplan.core.result import Result
-from mechplan.core.store.fingerprint import fingerprint
-from mechplan.core.store.folder import Folder, Out, Piece, open_folder
+from mechplan.core.store.folder import Folder, Out, Piece
 from mechplan.engine import noise, sweep
 from mechplan.engine.gradients.passes import Batch, Found, in_batches
-from mechplan.engine.gradients.saving import Filling, fill
-from mechplan.engine.pieces import complete
+from mechplan.engine.gradients.saving import Filling, check, fill
+from mechplan.engine.pieces import computed, on_ray, run_folder
 from mechplan.engine.run import Run
 
 PIECE_PAIRS = 16  # fixed, so that a run's pieces are the same on any machine
@@ -47,7 +46,7 @@ class Paired:
     @contextmanager
     def saving(self, out: Out, **settings: Any) -> Iterator[Paired]:
         identity = {"prompts": [self.base, self.donor], "metric": self.metric, "seed": self.seed, **settings}
-        with open_folder(out, {"model": self.base.session.adapter.identity(), **identity}) as folder:
+        with run_folder(out, self.base.session, identity) as folder:
             yield replace(self, folder=folder)
 
     def figures(self, label: str, *works: Work) -> Figures:
@@ -61,21 +60,19 @@ class Paired:
         spans = [everyone[first : first + PIECE_PAIRS] for first in everyone[::PIECE_PAIRS]]
         parts = [replace(self.subset(span), folder=Folder()) for span in spans]
         tasks = [partial(_piece, work, part) for work in works for part in parts]
-        names = [f"{fingerprint(task) if self.folder.path else ''}-{number}" for number, task in enumerate(tasks)]
-        if session.runtime.workers or session.runtime.ray:
-            pieces = complete(session, dict(zip(names, tasks, strict=True)), self.folder, label)
+        names = [f"{self.folder.name(task)}-{number}" for number, task in enumerate(tasks)]
+        fillings = {name: Filling(self.folder, name, span) for name, span in zip(names, cycle(spans), strict=False)}
+        rows = _in_rows(list(fillings.values()), len(spans))
+        filled = [(partial(self._on, work), row) for work, row in zip(works, rows, strict=True)]
+        check(session, filled, self.folder, label)
+        if on_ray(session):
+            left = {name: task for name, task in zip(names, tasks, strict=True) if not fillings[name].piece}
+            for name, piece in computed(session, left, label, len(tasks) - len(left)):
+                fillings[name].finish(piece)
         else:
-            pieces = self._filled_here(label, works, names, spans)
-        session.executors |= {executor for piece in pieces for executor in piece["executors"]}
-        return _in_rows([piece["figures"] for piece in pieces], len(spans))
-
-    def _filled_here(
-        self, label: str, works: Sequence[Work], names: Sequence[str], spans: Sequence[range]
-    ) -> list[Piece]:
-        fillings = [Filling(self.folder, name, span) for name, span in zip(names, cycle(spans), strict=False)]
-        rows = zip(works, _in_rows(fillings, len(spans)), strict=True)
-        fill(self.base.session, [(partial(self._on, work), row) for work, row in rows], label)
-        return [filling.piece for filling in fillings]
+            fill(session, filled, label)
+        session.executors |= {executor for filling in fillings.values() for executor in filling.piece["executors"]}
+        return [[filling.piece["figures"] for filling in row] for row in rows]
 
     def _on(self, work: Work, pairs: Sequence[int]) -> Iterator[Found]:
         return work(self.subset(pairs))

@@ -20,7 +20,7 @@ from mechplan.core.sites import Site, resid
 from mechplan.core.stats import Bootstrap, Estimate, split, with_intervals
 from mechplan.core.store.folder import Out, Piece
 from mechplan.engine.run import Run
-from mechplan.methods.analysis import analysis
+from mechplan.methods.analysis import analysis, row_by_row
 from mechplan.methods.patching import chosen_layers
 from mechplan.methods.probes import Features, Kind, Pool, Probe, as_record, from_record, model_record, read_features
 
@@ -56,8 +56,8 @@ def sweep_probes(
     settings = {**axes, "pool": pool, "kind": kind, "seed": seed}
     with analysis("sweep_probes", run.model, [run, y, groups, sites], settings, out, run.session.runtime) as work:
         blocks = [range(first, min(first + PIECE_EXAMPLES, len(run))) for first in range(0, len(run), PIECE_EXAMPLES)]
-        reads = {f"features-{block.start}": partial(_features, run, block, sites, pool) for block in blocks}
-        x = np.concatenate([piece["features"] for piece in work.pieces(reads, "Reading activations")])
+        reads = {f"features-{block.start}": partial(_features, run, sites, pool, block) for block in blocks}
+        x = np.concatenate([piece["features"] for piece in work.pieces(reads, "Reading activations", row_by_row)])
         fits = {f"probe-{i}": partial(_fit, x[:, i], y, parts, kind, seed) for i in range(len(sites))}
         cells = work.pieces(fits, "Fitting probes")
         best = int(np.argmax([cell["choice"].mean() for cell in cells]))
@@ -84,7 +84,7 @@ def sweep_probes(
         return probe, work.report("Probes", finding, summary, [table, *results.values()], results)
 
 
-def _features(run: Run, block: range, sites: Sequence[Site], pool: Pool) -> Piece:
+def _features(run: Run, sites: Sequence[Site], pool: Pool, block: range) -> Piece:
     return {"features": read_features(run.subset(block), sites, pool)}
 
 

@@ -1,4 +1,7 @@
-"""A digest of anything that defines a run, the same in every process."""
+"""The first release's digest of a value. It names default folders and pieces, and is frozen.
+
+It misses much of a model and of a user's objects. The package `identity` decides whether two runs are the same.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ import numpy as np
 if TYPE_CHECKING:
     import torch
 
-_SIMPLE = (str, bytes, int, float, complex, type(None), range, slice, PurePath, np.generic, re.Pattern)
+SIMPLE = (str, bytes, int, float, complex, type(None), range, slice, PurePath, np.generic, re.Pattern)
 
 
 def fingerprint(value: Any) -> str:
@@ -30,7 +33,7 @@ class Digests:
         self.seen: dict[int, tuple[Any, str]] = {}
 
     def of(self, value: Any) -> str:
-        if isinstance(value, _SIMPLE):
+        if isinstance(value, SIMPLE):
             return repr(value.item() if isinstance(value, np.generic) else value)
         if id(value) not in self.seen:
             self.seen[id(value)] = (value, "cycle")

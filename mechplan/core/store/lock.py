@@ -42,6 +42,15 @@ class Lock:
         with suppress(OSError):
             self.path.unlink()
 
+    def is_something_else(self) -> bool:
+        """Whether someone's own file has the lock's name. A lock is empty for a moment as it is made."""
+        start = b'{"machine": '
+        try:
+            with self.path.open("rb") as file:
+                return not start.startswith(file.read(len(start)))
+        except OSError:
+            return self.path.is_dir() or self.path.is_symlink()
+
     def _create(self) -> bool:
         try:
             with self.path.open("x") as file:

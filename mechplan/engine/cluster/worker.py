@@ -24,11 +24,10 @@ from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Piece
 from mechplan.engine.models.adapter import Adapter, adapt
 from mechplan.engine.models.devices import choose_device
+from mechplan.engine.models.identity import model_digest
 from mechplan.engine.models.load import ORGANISM, load
 from mechplan.engine.models.precision import measured
 from mechplan.engine.session import FLAGS, Session
-
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Recipe(NamedTuple):
@@ -63,12 +62,9 @@ class Outcome(NamedTuple):
 
 
 def digest(adapter: Adapter) -> str:
-    """Of the flags, the tokenizer and every bit of the weights: a sample would miss one edited neuron."""
-    weights = [weight.detach() for weight in adapter.model.parameters() if not weight.is_meta]
-    sums = {int(x.view(_INTEGERS[x.itemsize]).sum(dtype=_INTEGERS[x.itemsize])) for x in weights}
+    """A worker needs the hook points that the flags turn on, too."""
     flags = [bool(getattr(adapter.cfg, flag, None)) for flag in FLAGS]
-    template = getattr(adapter.model.tokenizer, "chat_template", None)
-    return fingerprint([adapter.identity(), sorted(sums), flags, adapter.encoder, template, adapter.context])
+    return fingerprint([model_digest(adapter), flags, adapter.encoder, adapter.context])
 
 
 def _logits(adapter: Adapter) -> list[float]:

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from mechplan.core.store.arrays import LARGE_BYTES
 from mechplan.core.store.folder import Folder, Piece
-from mechplan.engine import progress
+from mechplan.engine import progress, spot_check
 from mechplan.engine.gradients.passes import Found
 from mechplan.engine.session import Session
 
@@ -35,20 +35,23 @@ class Filling:
     def missing(self) -> list[int]:
         return [] if self.piece else [pair for pair in self.pairs if pair not in self._rows]
 
+    def rows(self) -> Rows:
+        return dict(zip(self.pairs, self.piece["figures"], strict=True)) if self.piece else self._rows
+
     def add(self, rows: Rows, executors: Iterable[str]) -> None:
         """Take those of the rows that are this piece's, and save it if that makes it whole."""
         if own := {pair: rows[pair] for pair in self.missing() if pair in rows}:
             self._rows |= own
             self._executors.update(executors)
             if not self.missing():
-                self._finish()
+                self.finish(self._held())
 
     def save_draft(self) -> None:
         if self._rows and self.folder.path is not None:
             self.folder.save(self._draft_name, {**self._held(), "pairs": sorted(self._rows)})
 
-    def _finish(self) -> None:
-        self.piece = self._held()
+    def finish(self, piece: Piece) -> None:
+        self.piece = piece
         self._rows = {}
         self.folder.save(self.name, self.piece)
         self.folder.discard(self._draft_name)
@@ -60,7 +63,17 @@ class Filling:
         return {"figures": figures, "executors": sorted(self._executors)}
 
 
-def fill(session: Session, works: Sequence[tuple[OnPairs, Sequence[Filling]]], label: str) -> None:
+Works = Sequence[tuple[OnPairs, Sequence[Filling]]]
+
+
+def check(session: Session, works: Works, folder: Folder, label: str) -> None:
+    """Spot-check a saved pair, of the last work that has any."""
+    saved = ((work, *row) for work, pieces in works[::-1] for piece in pieces for row in piece.rows().items())
+    trials = (({"figures": row}, {"figures": list(work([pair]))[0][1][0]}) for work, pair, row in saved)
+    spot_check.of_items(session, trials, folder, label)
+
+
+def fill(session: Session, works: Works, label: str) -> None:
     """Run each work on the pairs that its pieces lack."""
     total = sum(len(piece.pairs) for _, pieces in works for piece in pieces)
     left = sum(len(piece.missing()) for _, pieces in works for piece in pieces)

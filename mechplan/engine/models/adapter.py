@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from mechplan.core.encoder import Encoder
 from mechplan.core.errors import InputError, brief
 from mechplan.core.sites import FINAL
-from mechplan.core.store.fingerprint import weights_digest
+from mechplan.core.store.identity.networks import given_hooks
 from mechplan.engine.models.context import context_length
 from mechplan.engine.models.turns import for_this_pass, lock_of
 
@@ -130,13 +130,6 @@ class Adapter(ABC):
         end = getattr(self.model.tokenizer, "eos_token_id", None)
         return frozenset([] if end is None else [end])
 
-    def identity(self) -> list[Any]:
-        """What decides the model's outputs: its weights, and any hooks that a user has attached."""
-        hooks = {
-            name: [one.user_hook for one in point.fwd_hooks] for name, point in self.points.items() if point.fwd_hooks
-        }
-        return [self.layers, str(self.dtype), weights_digest(self.model), hooks]
-
     def signature(self) -> list[float]:
         """A few weights from the embedding and from the last block. Rounding moves them by under 1%."""
         weights = [next(self.model.embed.parameters()), max(self.blocks[-1].parameters(), key=Tensor.numel)]
@@ -219,12 +212,12 @@ class Adapter(ABC):
     def has_user_hooks(self) -> bool:
         """Whether any is attached to a hook point, in TransformerLens's way."""
         with self.turn:
-            return not all(_is_the_models(handle.user_hook) for handle in self._handles())
+            return any(given_hooks(handle.user_hook) for handle in self._handles())
 
     def user_hooks(self) -> list[tuple[dict[int, Any], int]]:
         """Every one, as the table that PyTorch keeps it in, and its key there."""
         with self.turn:
-            own = {handle.hook.id for handle in self._handles() if _is_the_models(handle.user_hook)}
+            own = {handle.hook.id for handle in self._handles() if not given_hooks(handle.user_hook)}
             tables = [x for module in self.modules for x in (module._forward_hooks, module._forward_pre_hooks) if x]
             return [(x, key) for x in tables for key, hook in x.items() if key not in own and not _is_the_models(hook)]
 

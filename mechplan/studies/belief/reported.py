@@ -50,7 +50,9 @@ class Interview:
 
     def ask(self, name: str, asks: Sequence[Ask], scoring: str) -> pd.DataFrame:
         """A row of `COLUMNS` for each. Keep a decision's questions together: neighbours share their prefix."""
-        found = in_pieces(self.work, f"asking-{name}-{scoring}", asks, partial(self._piece, scoring), PROMPTS_AT_ONCE)
+        answer = partial(self._piece, scoring)
+        exact = scoring == PROBABILITIES  # sampled answers may differ on another device
+        found = in_pieces(self.work, f"asking-{name}-{scoring}", asks, answer, PROMPTS_AT_ONCE, checked=exact)
         answers = zip(asks, *(found.get(part, ()) for part in Said._fields), strict=True)
         rows = [
             (number, cut, asked.name, asked.kind, asked.truth, scoring, str(said), float(said == asked.truth), *rest)

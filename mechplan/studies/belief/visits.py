@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 
 import mechplan as mp
 from mechplan.core.store.folder import Piece
-from mechplan.methods.analysis import Analysis
+from mechplan.methods.analysis import Analysis, row_by_row
 from mechplan.methods.probes import read_features
 from mechplan.studies.belief.world import World
 from mechplan.studies.reasoning.agent import Agent
@@ -40,10 +40,12 @@ class Visits:
         return whole
 
 
-def in_pieces(work: Analysis, name: str, items: Sequence[Any], fn: Callable[[Any], Piece], size: int = PIECE) -> Piece:
+def in_pieces(
+    work: Analysis, name: str, items: Sequence[Any], fn: Callable[[Any], Piece], size: int = PIECE, checked: bool = True
+) -> Piece:
     """`fn`'s arrays or lists for all the items, saved `size` items at a time."""
     tasks = {f"{name}-{first}": partial(fn, items[first : first + size]) for first in range(0, len(items), size)}
-    pieces = work.pieces(tasks, name.replace("-", " ").capitalize())
+    pieces = work.pieces(tasks, name.replace("-", " ").capitalize(), row_by_row if checked else None)
     return {key: np.concatenate([piece[key] for piece in pieces]) for key in (pieces[0] if pieces else ())}
 
 

@@ -23,11 +23,10 @@ from tqdm.auto import tqdm
 import mechplan as mp
 from mechplan.core.errors import InputError
 from mechplan.core.messages import Message
-from mechplan.core.store.fingerprint import weights_digest
-from mechplan.core.store.folder import read_tensors, write_tensors
+from mechplan.core.store.folder import read_if_whole, write_tensors
 from mechplan.core.templates import Options
 from mechplan.core.tokens import Tokens, common_prefix
-from mechplan.methods.analysis import Shape
+from mechplan.methods.analysis import Analysis, Shape, digest_of
 from mechplan.methods.downloads import downloaded
 from mechplan.studies.memory.cache import Cache, cache_folder
 from mechplan.studies.memory.conversation import counter
@@ -75,11 +74,13 @@ class Features:
             raise InputError("This model has no tokenizer, so it can't read conversations. Use one that has.")
         self.shape = Shape.of(self.model)
         self.reading = Reading(self.encoder, self.template_options, self.as_released)
+        self._digest: str | None = None
         self.count = counter(self.encoder.tokenizer)
         self.folder, self.progress = cache_folder(self.cache), self.runtime is None or self.runtime.progress
-        if self.folder:
-            self.weights = weights_digest(self.model)
-            self.dtype = str(next(self.model.parameters()).dtype).removeprefix("torch.")
+
+    def serve(self, work: Analysis) -> None:
+        """For one analysis, which reads the weights once. Otherwise every call that uses the cache reads them."""
+        self._digest = None if self.folder is None else work.model_digest()
 
     def encode(self, messages: Sequence[Message], where: str = "The request") -> Tokens:
         return self.reading.tokens(messages, where)
@@ -98,32 +99,17 @@ class Features:
 
     def _cached(self, kind: str, wanted: Sequence[Chain], read: Any) -> Iterator[np.ndarray]:
         hidden = not self.progress
+        folder = self.folder and self.folder / "features" / (self._digest or digest_of(self.model)) / kind
         with tqdm(desc="Features", total=len(wanted), unit="pass", disable=hidden, leave=False, delay=1) as bar:
             for first in range(0, len(wanted), BATCH):
                 batch = wanted[first : first + BATCH]
-                known = {chain: self._load(kind, chain) for chain in batch}
+                known = {chain: _load(folder, chain) for chain in batch}
                 missing = [chain for chain, states in known.items() if states is None]
                 bar.update(len(batch) - len(missing))
                 for chain, states in zip(missing, read(missing) if missing else (), strict=True):
-                    known[chain] = self._save(kind, chain, states)
+                    known[chain] = _save(folder, chain, states)
                     bar.update()
                 yield from (known[chain] for chain in batch)  # type: ignore[misc]
-
-    def _path(self, kind: str, chain: Chain) -> Path | None:
-        key = hashlib.sha256(np.array([len(chain.ends), *chain.ends, *chain.tokens], "<i8").tobytes()).hexdigest()
-        return self.folder and self.folder / "features" / f"{self.weights}-{self.dtype}" / kind / f"{key}.safetensors"
-
-    def _load(self, kind: str, chain: Chain) -> np.ndarray | None:
-        try:
-            return read_tensors(path, FORMAT_VERSION).get("states") if (path := self._path(kind, chain)) else None
-        except InputError:  # missing or damaged, and so computed again
-            return None
-
-    def _save(self, kind: str, chain: Chain, states: torch.Tensor) -> np.ndarray:
-        array = states.float().cpu().numpy().copy()
-        if path := self._path(kind, chain):
-            write_tensors(path, {"states": array}, FORMAT_VERSION)
-        return array
 
     def _read_last(self, wanted: Sequence[Chain]) -> Iterator[torch.Tensor]:
         stream = self.run.on([chain.tokens for chain in wanted]).stream(mp.final())
@@ -139,6 +125,24 @@ class Features:
         shared = torch.stack([states.sum(0) for states in next(stream)]).cpu() if start else torch.zeros(())
         for chain in wanted:
             yield _pooled(next(stream), shared, start, chain.ends)
+
+
+def _path(folder: Path, chain: Chain) -> Path:
+    key = hashlib.sha256(np.array([len(chain.ends), *chain.ends, *chain.tokens], "<i8").tobytes()).hexdigest()
+    return folder / f"{key}.safetensors"
+
+
+def _load(folder: Path | None, chain: Chain) -> np.ndarray | None:
+    """What is missing or damaged is computed again."""
+    entry = folder and read_if_whole(_path(folder, chain), FORMAT_VERSION)
+    return entry["states"] if entry else None
+
+
+def _save(folder: Path | None, chain: Chain, states: torch.Tensor) -> np.ndarray:
+    array = states.float().cpu().numpy().copy()
+    if folder is not None:
+        write_tensors(_path(folder, chain), {"states": array}, FORMAT_VERSION, checked=True)
+    return array
 
 
 def _pooled(

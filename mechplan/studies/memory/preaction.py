@@ -18,7 +18,7 @@ from mechplan.core.messages import Message
 from mechplan.core.rerendered import study_inputs
 from mechplan.core.store.folder import Out, Piece
 from mechplan.core.templates import Options, recorded
-from mechplan.methods.analysis import Analysis, analysis
+from mechplan.methods.analysis import Analysis, Trials, analysis
 from mechplan.studies.memory import preaction_report
 from mechplan.studies.memory.bundle import NAME, Bundle, live, read_head
 from mechplan.studies.memory.cache import Cache
@@ -28,7 +28,7 @@ from mechplan.studies.memory.generated import generate_runs
 from mechplan.studies.memory.heads import SHARES, splits
 from mechplan.studies.memory.labels import Labels, Source, Targets, label, labellers
 from mechplan.studies.memory.readouts import Inputs, Measured, fit_split, measure
-from mechplan.studies.memory.similarity import Similarity
+from mechplan.studies.memory.similarity import Similarity, users_encoder
 from mechplan.studies.memory.trajectories import Given, Trajectory, check_tasks, read_trajectories
 
 
@@ -89,7 +89,8 @@ def study_preaction(
     settings |= recorded(features.reading.used)
     changed = features.reading.changed(_prompts(points) if out is not None else ())
     given = study_inputs([runs, found], features.reading.options, changed)
-    with analysis("probe", model, given, settings, out, runtime) as work:
+    with analysis("probe", model, given, settings, out, runtime, encoder=users_encoder(similarity)) as work:
+        features.serve(work)
         if points.past_context:
             warn(f"{points.past_context} decision points are past the model's context, and are left out.")
         full, others = full_states(points, features), other_contexts(points.points, features, wanted, similarity)
@@ -122,9 +123,19 @@ def _target(work: Analysis, name: str, labels: Labels, inputs: Inputs, tasks: Se
     parts = [part.labelled(labels.values) for part in splits(tasks, seed)]
     stem = f"target-{work.settings['targets'].index(name)}"  # a target's name may be no file's name
     fits = {f"{stem}-{i}": partial(fit_split, inputs, labels.values, part, seed) for i, part in enumerate(parts)}
-    pieces = work.pieces(fits, f"Probes for {name}")
+    pieces = work.pieces(fits, f"Probes for {name}", _scored_again)
     fitted = [piece for piece in pieces if piece["names"]]
     return Target(labels, fitted, measure(pieces, labels.values, parts, tasks, seed))
+
+
+def _scored_again(task: Any, piece: Piece) -> Trials:
+    """The saved head of the final state, on today's states. Fitting it again would take long."""
+    inputs, _, part, _ = task.args
+    if piece["names"] and len(part.test):
+        yield (
+            {"scores": piece["scores"][0]},
+            {"scores": read_head(piece, "full.").scores(inputs.full[0, -1][part.test])},
+        )
 
 
 def _bundle(features: Features, runs: Sequence[Trajectory], targets: Mapping[str, Target]) -> Bundle:

@@ -32,7 +32,7 @@ from mechplan.studies.memory.features import Features
 from mechplan.studies.memory.generated import generate_runs
 from mechplan.studies.memory.labels import Source, label, labellers
 from mechplan.studies.memory.policies import FIELDS, POLICIES, Player
-from mechplan.studies.memory.similarity import Similarity
+from mechplan.studies.memory.similarity import Similarity, users_encoder
 from mechplan.studies.memory.trajectories import DecisionPoint, Given, Trajectory, check_tasks, read_trajectories
 from mechplan.studies.memory.votes import FEWEST_TASKS, Votes, held_out_votes
 
@@ -93,10 +93,14 @@ def study_memory(
     settings |= recorded(features.reading.used)
     changed = features.reading.changed((point.history.recent(), point.where) for point in asked if out is not None)
     inputs = study_inputs([runs, found, bundle, summarise, select], features.reading.options, changed)
-    with analysis("memory", model, inputs, settings, out, runtime) as work:
+    encoder = users_encoder(similarity)
+    free = summarise is extract and select is lexical and encoder is None  # any other may call a paid endpoint
+    with analysis("memory", model, inputs, settings, out, runtime, encoder=encoder) as work:
+        features.serve(work)
         votes = held_out_votes(runs, asked, found.values, features, bundle, seed)
         player = Player(votes.said, policy, every, summarise, select, similarity, features.count)
-        pieces = work.pieces({f"run-{i}": partial(player, run) for i, run in enumerate(runs)}, "Replaying")
+        tasks = {f"run-{i}": partial(player, run) for i, run in enumerate(runs)}
+        pieces = work.pieces(tasks, "Replaying", (lambda task, piece: [(piece, task())]) if free else None)
         table = np.concatenate([piece["values"] for piece in pieces], axis=-1)
         values = {name: dict(zip(FIELDS, rows, strict=True)) for name, rows in zip(POLICIES, table, strict=True)}
         if failed := int(sum(fields["failed"].sum() for fields in values.values())):

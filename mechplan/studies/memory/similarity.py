@@ -20,6 +20,7 @@ class Similarity:
     def __init__(self, encoder: str | Embed = ENCODER):
         self._embed = _load(encoder) if isinstance(encoder, str) else encoder
         self._name = encoder if isinstance(encoder, str) else getattr(encoder, "__name__", type(encoder).__name__)
+        self._is_users = not isinstance(encoder, str)
         self._known: dict[str, np.ndarray] = {}
 
     def __repr__(self) -> str:
@@ -44,6 +45,11 @@ class Similarity:
             vectors = np.asarray(self._embed(new), dtype=np.float32)
             known.update(zip(new, vectors / (np.linalg.norm(vectors, axis=1, keepdims=True) + 1e-12), strict=True))
         return known
+
+
+def users_encoder(similarity: Similarity | None) -> Embed | None:
+    """The function that it was given, if it wasn't given a name."""
+    return similarity._embed if isinstance(similarity, Similarity) and similarity._is_users else None
 
 
 def _load(name: str) -> Embed:

@@ -11,12 +11,13 @@ import numpy as np
 
 import mechplan as mp
 from mechplan.core.errors import InputError
-from mechplan.methods.analysis import Analysis
+from mechplan.methods.analysis import Analysis, Trials
 from mechplan.studies.reasoning.agent import Agent
 from mechplan.studies.reasoning.decisions import Decision
 from mechplan.studies.reasoning.environment import Environment, Planner
 
 PIECE = 64
+CHECKED_TOKENS = 8
 TEMPERATURE = 0.7
 
 
@@ -29,8 +30,15 @@ def sample(
         samples = agent.respond(asked[first : first + PIECE], sampling)
         return {"responses": [str(one) for one in samples], "finished": [one.finished for one in samples]}
 
+    def again(task: Any, piece: dict[str, Any]) -> Trials:
+        short = replace(sampling, max_tokens=min(sampling.max_tokens, CHECKED_TOKENS))
+        for decision, saved in zip(asked[task.args[0] :], piece["responses"], strict=False):
+            start = agent.respond([decision], short)[0].rstrip("\ufffd")  # it may end within a character
+            yield {"start": saved[: len(start)]}, {"start": start}
+
     tasks = {f"{name}-{first}": partial(respond, first) for first in range(0, len(asked), PIECE)}
-    pieces = work.pieces(tasks, f"Sampling ({name})") if work else [task() for task in tasks.values()]
+    check = None if name.startswith("step-") and name != "step-0" else again  # a game's first step will do
+    pieces = work.pieces(tasks, f"Sampling ({name})", check) if work else [task() for task in tasks.values()]
     responses, finished = ([entry for piece in pieces for entry in piece[name]] for name in ("responses", "finished"))
     rows = zip(asked, responses, finished, strict=True)
     return [replace(agent.answered(decision, response), finished=ended) for decision, response, ended in rows]

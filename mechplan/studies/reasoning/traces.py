@@ -17,7 +17,7 @@ from scipy.special import entr
 import mechplan as mp
 from mechplan.core.errors import InputError
 from mechplan.core.store.folder import Piece
-from mechplan.methods.analysis import Analysis, Shape
+from mechplan.methods.analysis import Analysis, Shape, Trials
 from mechplan.methods.downloads import downloaded
 from mechplan.studies.reasoning.agent import Agent, Forced
 from mechplan.studies.reasoning.decisions import Decision
@@ -129,7 +129,7 @@ def trace_decisions(
     tasks = {
         f"cuts-{group[0]}": partial(_piece, agent, {i: decisions[i] for i in group}, reads) for group, reads in groups
     }
-    pieces = _work.pieces(tasks, "Forced answers") if _work else [task() for task in tasks.values()]
+    pieces = _work.pieces(tasks, "Forced answers", _again) if _work else [task() for task in tasks.values()]
     held = {name: array for piece in pieces for name, array in piece.items()}
     return [_trace(decision, cuts[i], held, i) for i, decision in enumerate(decisions)]
 
@@ -178,6 +178,12 @@ def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site
         for name, value in values.items():
             found.setdefault(f"{index}.{name}", []).append(value)
     return piece | {name: np.array(values) for name, values in found.items()}
+
+
+def _again(task: Any, piece: Piece) -> Trials:
+    """Without the hidden states, whose size would hide a change in the answers."""
+    agent, decisions, _ = task.args
+    return ((piece, _piece(agent, {index: decision}, [])) for index, decision in decisions.items())
 
 
 def _reduced(read: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ import mechplan as mp
 from mechplan import views
 from mechplan.core.stats import Bootstrap
 from mechplan.core.store.folder import Piece
-from mechplan.methods.analysis import Analysis
+from mechplan.methods.analysis import Analysis, Trials
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.sections import Section, by_name
@@ -24,7 +26,7 @@ LABELS = ("rhymes with line one", "doesn't rhyme", "repeats the word", "ends in 
 def measure(work: Analysis, base: mp.Run, couplets: Sequence[Couplet], sampling: mp.Sampling) -> Section:
     blocks = {first: base.subset(slice(first, first + PIECE_PAIRS)) for first in range(0, len(base), PIECE_PAIRS)}
     tasks = {f"unedited-{first}": partial(_sampled, run, sampling) for first, run in blocks.items()}
-    pieces = work.pieces(tasks, "Sampling line two")
+    pieces = work.pieces(tasks, "Sampling line two", _again)
     shares = Bootstrap(len(base), sampling.seed).mean(np.concatenate([piece["shares"] for piece in pieces]).T)
     outcomes, donor = by_name(judge.OUTCOMES, shares), shares.at(-1)
     rows = [*zip(LABELS, outcomes.values(), strict=True), ("rhymes with the donor's word", donor)]
@@ -38,6 +40,13 @@ def measure(work: Analysis, base: mp.Run, couplets: Sequence[Couplet], sampling:
         views.table(header, listed[:LISTED_PAIRS], fold=f"The couplets: {min(LISTED_PAIRS, len(base))} of {len(base)}"),
     ]
     return Section(parts, {"rhyme_rate": outcomes["rhyme"], "donor_rhyme_rate": donor, "outcomes": outcomes})
+
+
+def _again(task: Any, piece: Piece) -> Trials:
+    run, sampling = task.args
+    for pair, saved in enumerate(piece["first"]):
+        ((line,),) = run.subset([pair]).generate(replace(sampling, samples=1))
+        yield {"line": saved}, {"line": str(line)}
 
 
 def _sampled(run: mp.Run, sampling: mp.Sampling) -> Piece:

@@ -18,11 +18,15 @@ SMALL = {"trajectories": 22, "max_steps": 4, "max_tokens": 4, "questioned": 6, "
 PARTS = ("gap", "information", "regret", "entropy")
 
 
+def scripted(agent, decisions, sampling):
+    return list(worlds.scripted(decisions))
+
+
 @pytest.fixture(scope="module")
 def played(tiny_model, tmp_path_factory):
     out = tmp_path_factory.mktemp("belief")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Agent, "respond", lambda _, decisions, sampling: list(worlds.scripted(decisions)))
+        patch.setattr(Agent, "respond", scripted)
         return study_belief(tiny_model("llama"), worlds.Talkative(), out=out, **SMALL), out
 
 
@@ -53,8 +57,11 @@ def test_a_random_models_reports_are_invalid_and_never_guessed(played):
     assert (reports["said"].notna() == (reports["scoring"] == "probabilities")).all()
 
 
-def test_a_run_resumes_and_another_environment_is_refused(played, tiny_model):
+def test_a_run_resumes_and_another_environment_is_refused(played, tiny_model, monkeypatch):
     report, out = played
+    with pytest.raises(mp.InputError, match='saved of "Sampling'):  # the model itself says other things
+        study_belief(tiny_model("llama"), worlds.Talkative(), out=out, **SMALL)
+    monkeypatch.setattr(Agent, "respond", scripted)
     for piece in sorted((out / "pieces").iterdir())[::2]:
         if not piece.name.startswith("step"):
             piece.unlink()

@@ -11,7 +11,8 @@ import torch
 from conversations import word_counts
 
 import mechplan as mp
-from mechplan.core.store.folder import read_tensors
+from mechplan.core.store.fingerprint import weights_digest
+from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.studies.memory import Similarity, generate_runs, read_trajectories
 from mechplan.studies.memory.contexts import (
     Points,
@@ -85,13 +86,16 @@ def test_a_shared_start_is_computed_once_and_a_second_analysis_needs_no_pass(tin
     assert np.abs(states_of(Features(tiny_model("qwen3"), tmp_path), runs)[1] - first).max() > 0.1
 
 
-def test_a_version_1_cache_entry_is_found_and_read(tiny_model, tmp_path):
-    features = Features(tiny_model("llama"), tmp_path)
-    folder = tmp_path / "features" / f"{features.weights}-float32" / "layers"
-    shutil.copytree(FIXTURES / "features", folder)
-    (states,) = features.layers([Chain((1, 5, 6, 7), (2, 4))])
+def test_a_cache_entry_is_read_unless_it_was_filed_under_a_sample_of_the_weights(tiny_model, tmp_path):
+    model, chain = tiny_model("llama"), Chain((1, 5, 6, 7), (2, 4))
+    released = shutil.copytree(FIXTURES / "features", tmp_path / f"features/{weights_digest(model)}-float32/layers")
+    (old,) = released.iterdir()
+    (states,) = Features(model, tmp_path).layers([chain])
+    np.testing.assert_array_equal(states, *Features(model, False).layers([chain]))
+    (new,) = set(tmp_path.glob(f"features/*/layers/{old.name}")) - {old}
+    write_tensors(new, read_tensors(old), checked=True)
+    (states,) = Features(model, tmp_path).layers([chain])
     assert (states == np.arange(2 * 2 * 4 * 32).reshape(2, 2, 4, 32)).all()
-    assert read_tensors(next(folder.iterdir())).keys() == {"states"}
 
 
 @pytest.mark.parametrize("turn", [0, 3, 5])

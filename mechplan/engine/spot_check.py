@@ -1,0 +1,134 @@
+"""On resuming, a little of the saved work is computed again, since no digest of Python objects can be complete."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from mechplan.core.errors import InputError
+from mechplan.core.metrics import Metric, Sampling
+from mechplan.core.store.folder import Folder
+from mechplan.engine import noise
+from mechplan.engine.models.precision import BFLOAT16, FLOAT32, TF32, Precision
+from mechplan.engine.planning.binding import bind
+from mechplan.engine.planning.jobs import Request
+from mechplan.engine.scoring import all_scores
+from mechplan.engine.session import Session
+
+if TYPE_CHECKING:
+    from mechplan.engine.run import Run
+
+LABEL = "Checking saved work"
+MOST_CELLS = 14
+FEWEST_CELLS = 4
+SHARE = 8  # one cell in so many, at most
+NUDGES = 4
+LEAST_NUDGE = 2**-17  # another device's float32 differs by more than the last bit
+MARGIN = 4  # times the most that a nudge does
+MOST_TRIALS = 6
+FEWEST_COARSE_TRIALS = 4
+
+Values = Float[np.ndarray, "run example"]
+Cells = Bool[np.ndarray, "run example"]
+Trials = Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]]  # one item's saved values and fresh ones, lazily
+
+
+def of_scores(runs: Sequence[Run], request: Request, metric: Metric, saved: Values, folder: Folder) -> None:
+    """Check a few cells of a sweep. `saved` is NaN where there is nothing to check."""
+    saved = np.where(request.absent, np.nan, saved)
+    if not np.isfinite(saved).any():
+        return
+    cells = _chosen(saved, request.has_hooks)
+    fresh = all_scores(runs[0], request, cells, metric, LABEL)
+    precision = _precision(runs[0].session, folder)
+    errors = np.where(cells, np.abs(fresh - saved), 0)
+    excess = errors - precision.tolerance / 10 * np.sqrt(np.nanmean(np.square(saved)))
+    # A sample may take another token, and in half precision a step function its other side.
+    rough = precision.is_coarse or any(isinstance(read, Sampling) for read in metric.reads)
+    allowed = min(cells.sum() - 1, max(1, cells.sum() // 4)) if rough else 0
+    if (excess > 0).sum() > allowed:
+        excess[cells] -= MARGIN * _wobble(runs, metric, cells, fresh, max(precision.rounding, LEAST_NUDGE))
+    if (excess > 0).sum() > allowed:
+        run, example = np.unravel_index(np.nanargmax(excess), excess.shape)
+        where = f'"{metric.name}" for {request.example(int(run), int(example)).where}'
+        raise _refusal(folder, f"{where} was saved as {saved[run, example]:.6g}, and is now {fresh[run, example]:.6g}")
+    folder.confirm()
+
+
+def _chosen(saved: Values, whole_runs: bool) -> Cells:
+    """Many runs of one example, which share their start, and a few of another. The same saved values give the same."""
+    held = np.isfinite(saved)
+    cells = np.zeros_like(held)
+    examples = np.flatnonzero(held.any(0))
+    if whole_runs:  # a raw hook may index the batch
+        cells[_telling(saved[:, examples[0]], 1 + (len(saved) >= 2 * SHARE))] = True
+        return cells & held
+    count = int(np.clip(held.sum() // SHARE, FEWEST_CELLS, MOST_CELLS))
+    few = min(2, count // FEWEST_CELLS) if len(examples) > 1 else 0
+    for example, share in ((examples[0], count - few), (examples[-1], few)):
+        cells[_telling(saved[:, example], share), example] = True
+    return cells
+
+
+def _telling(values: Float[np.ndarray, "run"], count: int) -> list[int]:
+    """Half are the runs with the largest effects, and half are spread over the others."""
+    runs = np.flatnonzero(np.isfinite(values))
+    by_effect = runs[np.argsort(-np.abs(values[runs] - np.median(values[runs])), kind="stable")]
+    largest, others = np.split(by_effect, [(count + 1) // 2])
+    spread = np.linspace(0, len(others) - 1, min(count // 2, len(others))).astype(int)
+    return [*largest, *np.sort(others)[spread]]
+
+
+def _wobble(
+    runs: Sequence[Run], metric: Metric, cells: Cells, fresh: Values, rounding: float
+) -> Float[np.ndarray, "cell"]:
+    """How far each cell moves when the stream is nudged by `rounding`. A metric that draws at random moves too."""
+    used = np.flatnonzero(cells.any(1)).tolist()
+    nudged = [runs[run].edit(noise.nudges(runs[run], seed, rounding)) for seed in range(NUDGES) for run in used]
+    values = all_scores(runs[0], bind(nudged, metric.reads), np.tile(cells[used], (NUDGES, 1)), metric, LABEL)
+    moves = np.abs(values.reshape(NUDGES, len(used), -1) - fresh[used])[:, cells[used]]
+    return np.maximum(moves.max(0), np.sqrt(np.mean(np.square(moves))))
+
+
+def of_items(session: Session, trials: Trials, folder: Folder, label: str) -> None:
+    """Check one item of other work. Rounding may tip one item's text or choice, so a few more get their turn."""
+    precision = _precision(session, folder)
+    failed = 0
+    for saved, fresh in islice(trials, MOST_TRIALS):
+        if _agree(saved, fresh, precision.tolerance):
+            folder.confirm()
+            return
+        failed += 1
+    if failed >= (FEWEST_COARSE_TRIALS if precision.is_coarse else 1):
+        raise _refusal(folder, f'what was saved of "{label}" now comes out differently')
+
+
+def _agree(saved: Mapping[str, Any], fresh: Mapping[str, Any], tolerance: float) -> bool:
+    """All the real numbers count as one vector. Anything else must be equal."""
+    error = size = 0.0
+    for name in fresh:
+        old, new = np.asarray(saved.get(name)), np.asarray(fresh[name])
+        if new.dtype.kind == old.dtype.kind == "f" and new.shape == old.shape:
+            both = np.isfinite(old) | np.isfinite(new)
+            error += np.square(new[both].astype(float) - old[both]).sum()
+            size += np.square(old[both].astype(float)).sum()
+        elif not np.array_equal(old, new):
+            return False
+    return bool(error <= tolerance**2 * size)
+
+
+def _precision(session: Session, folder: Folder) -> Precision:
+    """The coarser of today's and the saved work's."""
+    earlier = next((one for one in (BFLOAT16, TF32) if folder.rounding >= one.rounding), FLOAT32)
+    return max(session.survey.precision, earlier, key=lambda one: one.rounding)
+
+
+def _refusal(folder: Folder, found: str) -> InputError:
+    return InputError(
+        f"{folder.path} holds a different run: {found}. The model, a function of yours, or something that one of "
+        "them reads has changed since. Choose another folder, or delete this one."
+    )
