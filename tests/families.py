@@ -9,6 +9,7 @@ from transformer_lens.factories.architecture_adapter_factory import SUPPORTED_AR
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 NAMES = sorted(name for name, kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if kind in SUPPORTED_ARCHITECTURES)
+NAMES.remove("gemma3n")  # which can't be built without timm
 LAYERS = 3
 HEADS = 4
 

@@ -95,7 +95,7 @@ def _multimodal(text_config):
 
 def reference(folder):
     """The same weights as an ordinary Hugging Face model, which TransformerLens has never touched."""
-    multimodal = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
+    multimodal = hf.AutoConfig.from_pretrained(folder).model_type == "gemma3"
     kind = hf.Gemma3ForConditionalGeneration if multimodal else hf.AutoModelForCausalLM
     return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
 
