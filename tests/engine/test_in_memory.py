@@ -156,6 +156,26 @@ def test_a_part_that_is_replaced_later_is_refused(part, tiny_folder):
     assert_close(ours(mp.load(model)), plain(model))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.rotary_emb.inv_freq.mul_(2),
+        lambda model: setattr(model.model.layers[0].self_attn, "scaling", 2.0),
+        lambda model: setattr(model.config, "num_hidden_layers", 2),
+    ],
+)
+def test_a_later_change_of_a_buffer_or_a_setting_is_refused(change, tiny_folder, tmp_path):
+    model = tiny.reference(tiny_folder("llama"))
+    bridge, first = mp.load(model), plain(model)
+    model.train().generate(torch.tensor(TOKENS), max_new_tokens=2)
+    model.save_pretrained(tmp_path)
+    assert_close(ours(bridge), first)
+    change(model)
+    assert (plain(model) - first).abs().max() > 0.01
+    with pytest.raises(mp.InputError, match="has changed.*Load it again"):
+        ours(bridge)
+
+
 def test_a_module_that_the_bridge_would_pass_by_is_refused(tiny_folder):
     model = tiny.reference(tiny_folder("gpt2"))
     model.transformer.h[0].attn.c_attn.register_forward_hook(lambda *call: call[2] * 2)

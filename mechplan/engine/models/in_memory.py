@@ -25,6 +25,8 @@ from mechplan.engine.models import booting, peft_layers
 from mechplan.engine.models.precision import measured
 
 _TOKENS = 6
+# Training and saving set these, and no pass of ours reads them.
+_HARMLESS = ("training", "gradient_checkpointing", "use_cache", "transformers_version", "dtype")
 
 
 class Pass(NamedTuple):
@@ -174,12 +176,17 @@ class Original:
         tuned = peft_layers.tuned_layers(model).values()
         shared = set() if self.merged else {id(module) for layer in tuned for module in layer.modules()}
         copied = [module for module in model.modules() if id(module) not in shared]
+        # Dynamic rotary embeddings change themselves as they run.
+        steady = [module for module in copied if getattr(module, "rope_type", None) not in ("dynamic", "longrope")]
+        configs = [model.config, model.config.get_text_config()]
         weights = [weight for reference in self.weights if (weight := reference()) is not None and not weight.is_meta]
         return {
             "its adapter has been switched": [_switches(layer) for layer in tuned] if self.merged else None,
             "its weights have changed": [_checksum(weight) for weight in weights],
             "its hooks have changed": [key for module in copied for key in _hooks(module)],
             "a module or a parameter has been replaced": [_parts(module) for module in copied],
+            "a buffer has changed": [_checksum(x) for module in steady for x in module.buffers(False) if not x.is_meta],
+            "an attribute or its configuration has changed": list(map(_settings, [*steady, *configs])),
         }
 
 
@@ -204,6 +211,11 @@ def _switches(layer: Any) -> tuple[Any, ...]:
 
 def _parts(module: nn.Module) -> list[int]:
     return [id(part) for part in (*module._modules.values(), *module._parameters.values())]
+
+
+def _settings(owner: Any) -> dict[str, str]:
+    plain = {name: value for name, value in vars(owner).items() if isinstance(value, str | int | float)}
+    return {name: repr(value) for name, value in plain.items() if name[0] != "_" and name not in _HARMLESS}
 
 
 def _checksum(weight: Tensor) -> int:
