@@ -130,5 +130,5 @@ def _precision(session: Session, folder: Folder) -> Precision:
 def _refusal(folder: Folder, found: str) -> InputError:
     return InputError(
         f"{folder.path} holds a different run: {found}. The model, a function of yours, or something that one of "
-        "them reads has changed since. Choose another folder, or delete this one."
+        "them reads has changed since, or saved work is damaged. Choose another folder, or delete this one."
     )

@@ -6,12 +6,14 @@ import logging
 import shutil
 import sys
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 from random import Random
 
 import numpy as np
 import peft
 import pytest
+import released
 import tiny
 import torch
 import transformers as hf
@@ -21,9 +23,11 @@ from torch import nn
 
 import mechplan as mp
 from mechplan.engine import spot_check
+from mechplan.methods.analysis import analysis
 from mechplan.studies.memory.features import Features
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the plain", "ignore::UserWarning:peft")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 PAIRS = tiny.pairs()
 
 
@@ -86,6 +90,7 @@ def changes(model, gate):
     own = [(module, name, value) for module in modules for name, value in vars(module).items()]
     weights = [weight for module in modules for weight in module._parameters.values() if weight is not None]
     buffers = [buffer for module in modules for buffer in module._buffers.values() if buffer is not None]
+    buffers = [x for x in buffers if x.is_floating_point() and x.numel() and x.isfinite().all()]
     points = [name for name in model.hook_dict if name.endswith(("hook_out", "hook_z", "hook_resid_pre"))]
     return {
         "weight": [lambda where, x=x: entry_changed(x, where) for x in weights],
@@ -285,8 +290,6 @@ def test_what_no_digest_sees_is_caught_by_the_spot_check(work, tiny_model, tmp_p
 
 
 def test_two_functions_within_one_analysis_have_their_own_pieces(tiny_model, tmp_path, by_identity_alone):
-    from mechplan.methods.analysis import analysis
-
     model = tiny_model("llama")
     with analysis("own", model, [], {}, tmp_path) as work:
         for fn in (lambda x: x * 2, lambda x: -x):
@@ -343,3 +346,28 @@ def test_the_feature_cache_follows_the_model(tiny_model, tmp_path):
     for entry in tmp_path.rglob("*.safetensors"):
         entry.write_bytes(entry.read_bytes()[:-4] + bytes(4))
     np.testing.assert_array_equal(cached.last(prompts), first)
+
+
+@pytest.fixture
+def writer(tmp_path, monkeypatch):
+    """The model and the pairs of the released folders, in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    shutil.unpack_archive(FIXTURES / "released" / "0.1.0" / "inputs.zip")
+    return mp.load("writer", device="cpu"), mp.Pairs.read("pairs.jsonl")
+
+
+def test_a_version_2_folder_resumes(writer):
+    shutil.unpack_archive(FIXTURES / "run-v2.zip")
+    pieces = saved(released.OUT)
+    released.one_piece(*writer)
+    assert pieces and saved(released.OUT) == pieces
+
+
+@pytest.mark.skipif(version("transformer-lens") < "4", reason="written under 4, whose sample of the weights differs")
+@pytest.mark.parametrize("case", ["one-piece", "attribution-patching"])
+def test_a_released_folder_is_spot_checked_and_then_gains_the_full_identity(case, writer):
+    shutil.unpack_archive(FIXTURES / "released" / "0.1.0" / f"{case}.zip")
+    for found in ("was saved", "not the same: model .*hooks"):
+        with writer[0].blocks[1].mlp.register_forward_hook(doubled), pytest.raises(mp.InputError, match=found):
+            released.CALLS[case](*writer)  # that release knew nothing of PyTorch's hooks
+        released.CALLS[case](*writer)
