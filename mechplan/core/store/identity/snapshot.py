@@ -59,5 +59,7 @@ class Snapshot:
 def _in_words(name: str, paths: set[str]) -> str:
     within = {path.removeprefix(name) if path.startswith((f"{name}.", f"{name} ")) else path for path in paths - {name}}
     shown = sorted({path.replace("._original_component", "").strip(". ") for path in within})
+    if "dtype" in shown:  # every weight differs then
+        shown = ["dtype"]
     more = f"; and {len(shown) - MOST_NAMED} more" if len(shown) > MOST_NAMED else ""
     return f"{name} [{'; '.join(shown[:MOST_NAMED])}{more}]" if shown else name
