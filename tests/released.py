@@ -101,7 +101,23 @@ def measure(model, pairs):
 
 
 def bfloat16(metric, _, pairs):
-    mp.patch_heads(mp.load("writer", device="cpu", dtype="bfloat16"), pairs, metric=metric, out=OUT)
+    mp.patch_heads(_half(), pairs, metric=metric, out=OUT)
+
+
+def bfloat16_sampled(_, pairs):
+    sampled(_half(), pairs)
+
+
+def bfloat16_attribution(metric, _, pairs):
+    mp.attribute_heads(_half(), pairs, method="patching", metric=metric, out=OUT)
+
+
+def bfloat16_reasoning(*_):
+    assert command(*COMMANDS["reasoning"].split(), "--device", "cpu", "--dtype", "bfloat16", "--out", OUT) == 0
+
+
+def _half():
+    return mp.load("writer", device="cpu", dtype="bfloat16")
 
 
 def edges(model, pairs):
@@ -136,6 +152,10 @@ CALLS = {
     "measure": measure,
     "bfloat16-logit-diff": partial(bfloat16, mp.logit_diff()),
     "bfloat16-log-prob": partial(bfloat16, mp.log_prob()),
+    "bfloat16-sampled": bfloat16_sampled,
+    "bfloat16-attribution-logit-diff": partial(bfloat16_attribution, mp.logit_diff()),
+    "bfloat16-attribution-log-prob": partial(bfloat16_attribution, mp.log_prob()),
+    "bfloat16-reasoning": bfloat16_reasoning,
     "edges": edges,
     "attribution-direct": partial(attribution, "direct"),
     "attribution-patching": partial(attribution, "patching"),

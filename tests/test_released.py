@@ -24,7 +24,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
 ARCHIVES = sorted(path for path in released.SETS.glob("*/*.zip") if path.stem != "inputs")
 NAMES = sorted(released.SETS.glob("*/names.json"))
 SLOW = {"rhyme", "belief", "probe"}
-COMPUTED_AGAIN = {"bfloat16-log-prob"}  # their logits were rounded to half precision
+# Their logits were rounded to half precision.
+COMPUTED_AGAIN = {f"bfloat16-{case}" for case in ("log-prob", "sampled", "attribution-log-prob", "reasoning")}
 # Two steering sweeps are named after the bytes of vectors, which a half-finished run has yet to compute.
 RENAMED = {"rhyme": 2}
 # These say how a run was made, or word its figures, and a later release may do both differently.
@@ -101,10 +102,10 @@ def leaves(value, where=""):
         yield where, value
 
 
-def changed(folder, finished):
+def changed(folder, finished, rounding=None):
     """The released figures that are missing or different. A later release may add others."""
     before, now = figures(finished), figures(folder)
-    rounding = ROUNDING[before["/summary/dtype"]]
+    rounding = rounding or ROUNDING[before["/summary/dtype"]]
     return [key for key, value in before.items() if key not in now or not same(now[key], value, rounding)]
 
 
@@ -177,13 +178,16 @@ def test_a_half_finished_folder_goes_on_to_the_released_result(archive, finished
 
 
 @pytest.mark.parametrize("archive", [one for one in ARCHIVES if one.stem in COMPUTED_AGAIN], ids=label)
-def test_pieces_that_a_correction_outdates_are_computed_again_once(archive, finished):
+def test_pieces_that_a_correction_outdates_are_computed_again_once(archive, finished, recwarn, capsys):
+    released.run(archive.stem)
+    fresh = Path(released.OUT).rename("fresh")
     folder = unpack(archive, ".")
     for path in folder.glob("pieces/*"):
         doctor(path)
-    with pytest.warns(mp.MechplanWarning, match="computed again: .* rounded to half precision"):
-        resume(archive, folder)
-    assert changed(folder, finished) == []
+    resume(archive, folder)
+    said = [capsys.readouterr().err, *(str(one.message) for one in recwarn)]  # a command prints its warnings
+    assert "computed again: they came from logits that were rounded" in "".join(said)
+    assert changed(folder, fresh, ROUNDING["float32"]) == []
     saved = pieces(folder)
     resume(archive, folder)
     assert pieces(folder) == saved

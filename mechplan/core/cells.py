@@ -51,8 +51,10 @@ def strongest(result: Result, count: int) -> tuple[dict[str, np.ndarray], Estima
 
 def noise_words(provenance: Mapping[str, Any]) -> str:
     """A sentence on the noise floor, if there is one."""
-    if (floor := provenance.get("noise_floor")) is None:
-        return ""
+    floor = provenance.get("noise_floor")
+    if floor is None:
+        name = provenance.get("precision")
+        return f"Rounding in {name} moved the metric in none of our trials, so its size is unknown." if name else ""
     if "precision" in provenance:
         return f"Rounding in {provenance['precision']} moves one example's metric by about {floor:.2g}."
     # Version 0.1.0 recorded no precision, and measured something else.

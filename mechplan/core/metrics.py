@@ -97,7 +97,7 @@ class Metric:
     `run.tokens.device` if any read is a site, and else on the CPU.
 
     With `batched=True`, `fn` gets a block of examples and returns a number for each. Every value
-    then has a first axis for examples: tensors are stacked, and other values listed. A block is
+    then has a first axis for examples: columns and texts are listed, and the rest stacked. A block is
     never padded, and may hold examples in any order, from several cells of a sweep.
     """
 

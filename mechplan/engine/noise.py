@@ -20,7 +20,7 @@ from mechplan.core.edits import Edit
 from mechplan.core.errors import warn
 from mechplan.core.metrics import Metric, Sampling
 from mechplan.core.result import Result
-from mechplan.core.sites import resid
+from mechplan.core.sites import FINAL, final, resid
 from mechplan.core.stats import nanmean
 from mechplan.engine.planning.binding import bind
 from mechplan.engine.scoring import all_scores
@@ -28,10 +28,10 @@ from mechplan.engine.scoring import all_scores
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
 
-MOST_EXAMPLES = 16
+# The most examples, and nudges times examples. A later round runs only while nothing has moved, as for a step function.
+ROUNDS = ((16, 32), (64, 128))
+SAMPLED_ROUNDS = ((4, 4), (16, 32), (64, 128))  # text costs far more
 MOST_NUDGES = 8
-TRIALS = 32  # nudges times examples
-SAMPLED_EXAMPLES = 4  # text costs far more, and gets one nudge
 NUDGED_LAYERS = 4
 UNSURE_SHARE = 0.1
 
@@ -43,27 +43,43 @@ def facts(run: Run, metric: Metric) -> dict[str, Any]:
 
 
 def floor(run: Run, metric: Metric) -> float | None:
-    """The root-mean-square change in one example's value."""
+    """The root-mean-square change in one example's value. None if no nudge moved it, which doesn't make it 0."""
     sampled = any(isinstance(read, Sampling) for read in metric.reads)
-    count = min(len(run), SAMPLED_EXAMPLES if sampled else MOST_EXAMPLES)
-    trials = 1 if sampled else min(MOST_NUDGES, math.ceil(TRIALS / count))
+    moves: list[float] = []
+    seed = 0
+    for examples, trials in SAMPLED_ROUNDS if sampled else ROUNDS:
+        count = min(len(run), examples)
+        seeds = range(seed, seed + min(MOST_NUDGES, math.ceil(trials / count)))
+        moves += _moves(run, metric, count, seeds).tolist()
+        if any(moves):
+            return float(np.sqrt(np.mean(np.square(moves))))
+        seed = seeds.stop
+    return None
+
+
+def _moves(run: Run, metric: Metric, count: int, seeds: range) -> Float[np.ndarray, "trial"]:
     rounding = run.session.survey.precision.rounding
-    request = bind([run, *(run.edit(nudges(run, seed, rounding)) for seed in range(trials))], metric.reads)
+    request = bind([run, *(run.edit(nudges(run, seed, rounding)) for seed in seeds)], metric.reads)
     cells = np.zeros_like(request.absent)
     measured = np.flatnonzero(~request.absent[0])
     spread = np.linspace(0, len(measured), min(count, len(measured)), endpoint=False).astype(int)
     cells[:, measured if request.has_hooks else measured[spread]] = True
     values = all_scores(run, request, cells, metric, "Measuring rounding")
-    return float(np.sqrt(nanmean(np.square(values[1:] - values[0]).ravel()))) if len(measured) else None
+    moves = values[1:] - values[0]
+    return moves[np.isfinite(moves)]
 
 
 def nudges(run: Run, seed: int, rounding: float) -> Iterator[Edit]:
     random = np.random.default_rng(seed)
     survey = run.session.survey
     nudged = partial(_nudged, rounding=rounding)
-    for layer in range(0, survey.layers, math.ceil(survey.layers / NUDGED_LAYERS)):
-        signs = random.choice([-1.0, 0.0, 1.0], size=survey.entrance(layer).shape)
-        yield Edit(resid(layer), nudged, torch.tensor(signs, dtype=torch.float32), pointwise=True, batched=True)
+    sites = [resid(layer) for layer in range(0, survey.layers, math.ceil(survey.layers / NUDGED_LAYERS))]
+    has_final = FINAL in survey.points and survey.final.name not in survey.repeated
+    if has_final and run.placed:  # a patch may overwrite the others
+        sites.append(final(None))
+    for site in sites:
+        signs = random.choice([-1.0, 0.0, 1.0], size=survey.point(site).shape)
+        yield Edit(site, nudged, torch.tensor(signs, dtype=torch.float32), pointwise=True, batched=True)
 
 
 def _nudged(x: Float[Tensor, "... width"], signs: Float[Tensor, "width"], rounding: float) -> Tensor:

@@ -26,6 +26,7 @@ from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, common_prefix
 from mechplan.engine import export, means, subset, sweep
 from mechplan.engine.execute import in_order, read_blocks
+from mechplan.engine.executors.blocks import own_copy
 from mechplan.engine.models.adapter import Hook
 from mechplan.engine.planning.binding import Placed, bind
 from mechplan.engine.session import Session
@@ -102,7 +103,8 @@ class Run:
 
     def stream(self, *reads: Readable) -> Iterator[list[Any]]:
         """For each example in turn, what a metric with these reads would be given. Memory stays flat."""
-        yield from in_order(read_blocks([self], reads), len(self))
+        for values in in_order(read_blocks([self], reads), len(self)):
+            yield list(map(own_copy, values))
 
     def read(self, site: Readable) -> list[Any]:
         """Each example's slice at a site. They may differ in length."""
@@ -110,7 +112,7 @@ class Run:
 
     def __getitem__(self, site: Readable) -> Float[Tensor, "example pos ..."]:
         """The slices at a site, stacked, in float32."""
-        slices = self.read(site)
+        slices = [value for (value,) in in_order(read_blocks([self], [site]), len(self))]
         if len(shapes := {tuple(one.shape) for one in slices}) > 1:
             raise InputError(
                 f"The examples' slices differ in shape ({brief(sorted(shapes))}), so they can't be stacked. "

@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mechplan.core.errors import warn
 from mechplan.core.metrics import Metric
-from mechplan.core.sites import LOGITS
 from mechplan.core.store.folder import Folder, Piece
-from mechplan.engine import ledger, pieces, spot_check
+from mechplan.engine import ledger, outdated, pieces, spot_check
 from mechplan.engine.ledger import Area, Ledger
 from mechplan.engine.planning.binding import bind
 from mechplan.engine.planning.chunks import Pending
-from mechplan.engine.planning.jobs import Read, Request
+from mechplan.engine.planning.jobs import Request
 from mechplan.engine.scoring import Scores, scores
 
 if TYPE_CHECKING:
@@ -52,11 +50,7 @@ class Scorer:
         """Whatever stops the work, what is done of it is saved."""
         book = Ledger(folder, folder.name([self.runs, self.metric]), self.areas, self.request, self._is_outdated)
         spot_check.of_scores(self.runs, self.request, self.metric, book.values, folder)
-        if book.outdated:
-            warn(
-                f"{book.outdated} saved piece(s) are computed again: they came from logits that were rounded to half "
-                "precision, and logits are now computed in float32."
-            )
+        outdated.say_computed_again(book.outdated)
         try:
             for found, executors in self._computed(~book.done, label):
                 book.record(found, executors)
@@ -65,11 +59,9 @@ class Scorer:
         return book
 
     def _is_outdated(self, piece: Piece) -> bool:
-        if "unembedding" in piece or self.runs[0].session.adapter.dtype.itemsize >= 4:
+        if "unembedding" in piece or not outdated.has_half_precision(self.runs[0].session):
             return False
-        reads = [one for one in self.request.wanted[0] if isinstance(one, Read) and one.point.name == LOGITS]
-        # The fast executor always had a few tokens' logits in float32.
-        return any(one.terms is None or one.terms.normalised.any() or "plain" in piece["executors"] for one in reads)
+        return outdated.was_rounded(self.request, "plain" in piece["executors"])
 
     def _computed(self, cells: Pending, label: str) -> Iterator[tuple[Scores, set[str]]]:
         session = self.runs[0].session

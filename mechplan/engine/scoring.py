@@ -13,9 +13,10 @@ from jaxtyping import Float, Int
 from mechplan.core.errors import InputError, brief
 from mechplan.core.metrics import Answers, Metric, Sampling
 from mechplan.engine.execute import execute
-from mechplan.engine.executors.blocks import Block
+from mechplan.engine.executors.blocks import Block, own_copy
 from mechplan.engine.planning.chunks import Pending
 from mechplan.engine.planning.jobs import Request
+from mechplan.engine.planning.rows_apart import check_metric_apart
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run
@@ -70,10 +71,12 @@ class _Copies:
 def _scored(request: Request, metric: Metric, block: Block) -> Scores:
     values = [_totals(request, block, read, value) for read, value in zip(metric.reads, block.values, strict=True)]
     if (fn := metric.on_blocks) is not None:
+        check_metric_apart(metric, values)
         returned = fn(*values)
         numbers = _numbers(metric, returned, (len(block.runs),))
     else:
-        returned = [metric.fn(*own) for own in zip(*values, strict=True)]
+        # What it returns may be a buffer that its next call alters.
+        returned = [own_copy(metric.fn(*map(own_copy, own))) for own in zip(*values, strict=True)]
         numbers = _each_number(metric, returned)
     if numbers is None or not np.isfinite(numbers).all():
         cell = 0 if numbers is None else int(np.isfinite(numbers).argmin())

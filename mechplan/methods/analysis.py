@@ -12,6 +12,7 @@ from mechplan.core.report import Report
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.folder import Folder, Out, Piece
+from mechplan.engine import outdated
 from mechplan.engine.models.adapter import adapt
 from mechplan.engine.models.identity import model_digest
 from mechplan.engine.models.load import ORGANISM
@@ -21,6 +22,7 @@ from mechplan.engine.session import Session
 from mechplan.engine.spot_check import Trials
 from mechplan.engine.sweep import versions
 
+FROM_LOGITS = ("rhyme", "reasoning", "belief")  # the studies whose pieces come from sampled text or forced answers
 ORGANISM_NOTE = (
     "This model is an organism, trained with a planted mechanism: the result checks the method "
     "and says nothing of real models."
@@ -50,6 +52,8 @@ class Analysis:
 
         `again` computes a few items of a saved piece anew, to check it.
         """
+        if self.command in FROM_LOGITS and outdated.has_half_precision(self.session):
+            outdated.discard_released(self.folder, tasks)
         return complete(self.session, tasks, self.folder, label, again)
 
     def report(

@@ -17,10 +17,11 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.metrics import Metric
 from mechplan.core.result import Result
 from mechplan.core.store.folder import Folder, Out, Piece
-from mechplan.engine import noise, sweep
+from mechplan.engine import noise, outdated, sweep
 from mechplan.engine.gradients.passes import Batch, Found, in_batches
 from mechplan.engine.gradients.saving import Filling, check, fill
 from mechplan.engine.pieces import computed, on_ray, run_folder
+from mechplan.engine.planning.binding import bind
 from mechplan.engine.run import Run
 
 PIECE_PAIRS = 16  # fixed, so that a run's pieces are the same on any machine
@@ -61,6 +62,9 @@ class Paired:
         parts = [replace(self.subset(span), folder=Folder()) for span in spans]
         tasks = [partial(_piece, work, part) for work in works for part in parts]
         names = [f"{self.folder.name(task)}-{number}" for number, task in enumerate(tasks)]
+        is_half = outdated.has_half_precision(session)
+        if is_half and any(map(self.folder.is_released, names)) and self._was_rounded():
+            outdated.discard_released(self.folder, names)
         fillings = {name: Filling(self.folder, name, span) for name, span in zip(names, cycle(spans), strict=False)}
         rows = _in_rows(list(fillings.values()), len(spans))
         filled = [(partial(self._on, work), row) for work, row in zip(works, rows, strict=True)]
@@ -73,6 +77,9 @@ class Paired:
             fill(session, filled, label)
         session.executors |= {executor for filling in fillings.values() for executor in filling.piece["executors"]}
         return [[filling.piece["figures"] for filling in row] for row in rows]
+
+    def _was_rounded(self) -> bool:
+        return outdated.was_rounded(bind([self.base], self.metric.reads))
 
     def _on(self, work: Work, pairs: Sequence[int]) -> Iterator[Found]:
         return work(self.subset(pairs))

@@ -234,7 +234,7 @@ class HandoffSearch:
         sweep = partial(self.sweep, lambda *one: self.edits.simple([one]), title=title, found=found)
         effects = more_layers(found.results.get("heads"), sweep, axes)
         facts = {**effects.provenance, "metric": "attention", "title": "Attention from the target to the source"}
-        facts.pop("noise_floor", None)  # it is in the metric's units
+        facts = {name: fact for name, fact in facts.items() if name not in ("noise_floor", "precision")}  # the metric's
         weights = attention_between(self.base, layers, "target", "source")
         attention = Result.from_arrays(weights, {**axes, "example": effects.values.example.values}, provenance=facts)
         found.results |= {"heads": effects, "attention": attention}

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from mechplan import views
+from mechplan.core.cells import noise_words
 from mechplan.core.errors import brief
 from mechplan.core.sites import pattern
 from mechplan.core.stats import Estimate, with_intervals
@@ -120,8 +121,8 @@ def _layer_parts(found: Handoff) -> Iterator[Any]:
 
 
 def noise_parts(found: Handoff) -> Iterator[str]:
-    if (noise := found.results["residual"].provenance.get("noise_floor")) is not None:
-        yield f"In this dtype, an edit that changes nothing moves the metric by up to {noise:.2g}."
+    if words := noise_words(found.results["residual"].provenance):
+        yield words
 
 
 def label(test: str) -> str:

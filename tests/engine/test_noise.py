@@ -79,3 +79,20 @@ def test_on_gpt2_in_bfloat16_the_floor_is_real_and_the_sweep_warns(gpt2, full, m
         error = real_error(rounded, mp.patch_heads(gpt2, pairs, layers=[8, 9], metric=metric))
         print(f"{metric.name}: floor {floor:.3f}, real error {error:.3f}")
         assert 0.25 < floor / error < 20
+
+
+def test_a_step_function_gets_a_floor_or_none_and_never_zero(tiny_folder):
+    run = mp.Run(mp.load(tiny_folder("gpt2"), dtype="bfloat16"), tiny.ragged_pairs(48).base)
+    sampling = mp.Sampling(4, 8, 0.7, top_p=0.9)
+    assert run.measure(mp.Metric(lambda texts: ["e" in text for text in texts], sampling)).provenance["noise_floor"] > 0
+    constant = run.subset([0, 1]).measure(mp.Metric(len, sampling))
+    assert constant.provenance["noise_floor"] is None and "its size is unknown" in repr(constant)
+
+
+def test_a_patch_of_the_last_state_leaves_a_floor(tiny_folder, tiny_model):
+    def patched(model):
+        base, donor = tiny.runs(model)
+        return base.edit(mp.patch(mp.Site("blocks.2.hook_resid_post", pos=-1), donor)).measure(mp.log_prob())
+
+    half = patched(mp.load(tiny_folder("gpt2"), dtype="bfloat16"))
+    assert 0.25 < half.provenance["noise_floor"] / real_error(half, patched(tiny_model("gpt2"))) < 20

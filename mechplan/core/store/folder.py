@@ -93,6 +93,12 @@ class Folder:
         released = self._claim is None or self._claim.released
         return None if self.path is None else read_if_whole(_piece_file(self.path, name), unchecked_too=released)
 
+    def is_released(self, name: str) -> bool:
+        """Whether there is such a piece, and version 0.1.0 wrote it."""
+        if self.path is None or self._claim is None or not self._claim.released:
+            return False
+        return self.load(name) is not None and read_if_whole(_piece_file(self.path, name)) is None
+
     def save(self, name: str, piece: Piece) -> None:
         if self._claim is not None:
             self._claim.begin()

@@ -43,7 +43,7 @@ def block_of(session: Session, chunk: Chunk, cells: Cells, values: Sequence[Any]
     peaks = []
     for kind, value in zip(chunk.kinds, values, strict=True):
         if isinstance(kind, Column):
-            value = [chunk.example(cell).columns[kind.name] for cell in cells.tolist()]
+            value = [_entry(chunk.example(cell).columns[kind.name], home) for cell in cells.tolist()]
         elif isinstance(kind, Read):
             value = (value.float() if value.is_floating_point() else value).to(home)
             peaks.append(_peaks(value.reshape(len(cells), -1), kind.point.keyed))
@@ -52,6 +52,17 @@ def block_of(session: Session, chunk: Chunk, cells: Cells, values: Sequence[Any]
     if not finite.all():
         raise Overflow(chunk, int(cells[~finite].min()))
     return Block(chunk.runs[cells], chunk.examples[cells], finished)
+
+
+def own_copy(value: Any) -> Any:
+    """For a user's function, which may write to one example's slice, reshape it in place or keep it."""
+    return value.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
+
+
+def _entry(given: Any, home: torch.device) -> Any:
+    if not isinstance(given, Tensor):
+        return given
+    return (given.float() if given.is_floating_point() else given).to(home, copy=True)
 
 
 def _peaks(values: Tensor, keyed: bool) -> Tensor:

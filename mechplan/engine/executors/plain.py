@@ -22,6 +22,7 @@ from mechplan.engine.executors.sampling import Draft, Texts, extend_all, written
 from mechplan.engine.models.points import never_fires
 from mechplan.engine.planning.chunks import Chunk
 from mechplan.engine.planning.jobs import Generation, Job, Read, read_of
+from mechplan.engine.planning.ragged import largest
 from mechplan.engine.session import Session
 
 
@@ -55,7 +56,9 @@ class Passes:
     def batches(self) -> Iterator[list[Line]]:
         """Lines of one length, each after those that it reads from."""
         groups = defaultdict(list)
-        for line in sorted(self.lines.values(), key=lambda line: (line.job.depth, line.example)):
+        hooked = {job: None for line in self.lines.values() if (job := line.job).hooks}
+        turns = {job: turn for turn, job in enumerate(hooked, 1)}  # one at a time, so that each is saved when done
+        for line in sorted(self.lines.values(), key=lambda x: (x.job.depth, turns.get(x.job, 0), x.example)):
             if line.taps:
                 groups[line.job.depth, len(line.tokens), line.job.hooks and line.job].append(line)
         for lines in groups.values():
@@ -89,16 +92,18 @@ def blocks(session: Session, chunk: Chunk, advance: Advance) -> Iterator[Block]:
     sampled = any(isinstance(kind, Generation) for kind in chunk.kinds)
     batches = list(passes.batches())
     ready = _ready(batches, taps)
+    if chunk.request.has_hooks:  # a raw hook's batch is finished whole, or not at all
+        ready = largest(chunk.runs, ready, len(chunk.request.jobs))[chunk.runs]
     for number, lines in enumerate(batches):
         passes.run(lines)
         advance((0.1 if sampled else 1) / len(batches))
-        if not sampled and not chunk.request.has_hooks:
+        if not sampled:
             yield from _blocks(session, chunk, taps, np.flatnonzero(ready == number), {})
     if sampled:
         write = partial(_write, passes, chunk, taps)
         for cells, texts in written(session, chunk, write, False, lambda share: advance(0.9 * share)):
             yield from _blocks(session, chunk, taps, cells, texts)
-    elif chunk.request.has_hooks or not batches:  # a raw hook's batch is finished whole, or not at all
+    elif not batches:
         yield from _blocks(session, chunk, taps, np.arange(len(chunk)), {})
 
 

@@ -12,12 +12,14 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from mechplan.engine.executors.blocks import own_copy
 from mechplan.engine.executors.indices import Indices, upload
 from mechplan.engine.models.points import Point
 from mechplan.engine.planning.checks import edited
 from mechplan.engine.planning.jobs import Change, Constant, Drawn
 from mechplan.engine.planning.plan import Plan
 from mechplan.engine.planning.ragged import Numbers, alike
+from mechplan.engine.planning.rows_apart import check_edit_apart
 from mechplan.engine.planning.slots import ROW, Finder, Rows, Shelf, Spots
 from mechplan.engine.planning.writes import Call, Write
 
@@ -49,7 +51,11 @@ class Shelves:
     def constant(self, given: Tensor | Sequence[Tensor], like: Tensor) -> Tensor:
         """A constant, or some tables joined, on the activation's device. It goes up once."""
         if (id(given), like.device) not in self._constants:
-            whole = given if isinstance(given, Tensor) else torch.cat(list(given))
+            whole = (
+                given
+                if isinstance(given, Tensor)
+                else torch.cat([table.to(given[0].device, like.dtype) for table in given])
+            )
             self._constants[id(given), like.device] = whole.to(like)
         return self._constants[id(given), like.device].to(like)
 
@@ -178,9 +184,13 @@ class Visits:
                 inputs.append(values[..., : given.keys[examples[0]]] if shelf.point.keyed else values)
         names = hits.prompts.examples
         if whole:
+            check_edit_apart(hits.change, current, inputs)
             return edited(edit, names[examples[0]].where, current, inputs)
-        slices = zip(examples, current, *inputs, strict=True)
-        return torch.stack([edited(edit, names[example].where, own, rest) for example, own, *rest in slices])
+        new = torch.empty_like(current)
+        for row, example in enumerate(examples):
+            own, *rest = (own_copy(values[row]) for values in (current, *inputs))
+            new[row] = edited(edit, names[example].where, own, rest)
+        return new
 
     def _constants(
         self, constant: Constant, examples: list[int], offsets: Int[np.ndarray, "row pos"], like: Tensor, whole: bool
@@ -194,7 +204,7 @@ class Visits:
             values.append(value[first : first + offsets.shape[1]] if constant.by_position[example] else value)
         if shared:
             return values[0].clone()
-        return as_block(values, like) if whole else [value.clone() for value in values]
+        return as_block(values, like) if whole else values
 
 
 def as_block(values: Sequence[Tensor], like: Tensor) -> Tensor:

@@ -54,6 +54,7 @@ class Needs:
     continued: Rows  # rows that more tokens will follow; one for each cell, where a chunk samples
     edited: Rows = field(default_factory=lambda: Rows.joined([]))
     depths: Int[np.ndarray, "row"] = field(default_factory=lambda: joined([]))
+    readers: Int[np.ndarray, "row"] = field(default_factory=lambda: joined([]))  # the first run that needs each
     units: dict[Shelf, list[Numbers]] = field(default_factory=dict)  # to keep
     keys: dict[Shelf, int] = field(default_factory=dict)  # the most that a pattern there has
     hits: Sequence[Hits] = ()
@@ -67,6 +68,7 @@ class _Part:
     job: Job
     lines: Lines
     first_row: int
+    reader: int  # the first of the chunk's runs that needs it
     wanted: list[Int[np.ndarray, "3 entry"]] = field(default_factory=list)  # lines, stops, and hook points' orders
     more: int = 0  # tokens to sample
 
@@ -75,6 +77,7 @@ class _Corners(NamedTuple):
     rows: Rows  # from their first changed layers
     orders: Int[np.ndarray, "row"]
     depths: Int[np.ndarray, "row"]
+    readers: Int[np.ndarray, "row"]
 
 
 def narrow(chunk: Chunk, survey: Survey) -> Needs:
@@ -106,8 +109,10 @@ class _Narrowing:
         edited = Rows.joined([one.rows for one in corners])
         edited = self._entering(edited, joined([one.orders for one in corners]), continued)
         depths = joined([one.depths for one in corners])
+        readers = joined([one.readers for one in corners])
         continued = _with_layers(continued, edited)
-        return Needs(self.chunk.request.sequences, continued, edited, depths, self.units, self.keys, self.hits, found)
+        sequences = self.chunk.request.sequences
+        return Needs(sequences, continued, edited, depths, readers, self.units, self.keys, self.hits, found)
 
     def _found(self, number: int) -> Found | None:
         pieces = []
@@ -117,19 +122,22 @@ class _Narrowing:
                 return None
             entries = read.positions.entries(examples)
             terms = [column[entries] for column in read.terms or ()]
-            pieces.append((self._locate(read, entries), read.positions.counts[examples], read.keys[examples], *terms))
+            located = self._locate(read, entries, run)
+            pieces.append((located, read.positions.counts[examples], read.keys[examples], *terms))
         assert read is not None
         slots, counts, keys, *terms = map(np.concatenate, zip(*pieces, strict=True))
         return Found(shelf_of(read, self.survey), Ragged(slots, counts), keys, Terms(*terms) if terms else None)
 
-    def _part(self, job: Job, lines: Lines) -> _Part:
+    def _part(self, job: Job, lines: Lines, reader: int) -> _Part:
         parts = self.parts[job.depth]
         if (job, lines) not in parts:
-            parts[job, lines] = _Part(job, lines, self.next_row)
+            parts[job, lines] = _Part(job, lines, self.next_row, reader)
             self.next_row += len(lines.owners)
-        return parts[job, lines]
+        part = parts[job, lines]
+        part.reader = min(part.reader, reader)
+        return part
 
-    def _locate(self, read: Read, entries: Numbers) -> Slots:
+    def _locate(self, read: Read, entries: Numbers, reader: int) -> Slots:
         """The slots that hold these entries of a read, which will be computed and kept."""
         shelf = shelf_of(read, self.survey)
         lines = read.line_of[entries]
@@ -140,7 +148,7 @@ class _Narrowing:
             examples = read.lines.owners[lines]
             own = (positions >= corner.position[examples]) & (shelf.point.order >= corner.order[examples])
             if own.any():
-                part = self._part(read.job, read.lines)
+                part = self._part(read.job, read.lines, reader)
                 part.wanted.append(_wanted(lines[own], positions[own] + 1, shelf.point))
                 rows = np.where(own, part.first_row + lines, rows)
         slots = rows * ROW + positions
@@ -158,7 +166,7 @@ class _Narrowing:
             lengths = job.prompts.lengths[examples]
             edited = job.corner.position[examples] < NEVER
             if edited.any():
-                part = self._part(job, job.prompts)
+                part = self._part(job, job.prompts, run)
                 part.wanted.append(_wanted(examples[edited], lengths[edited], self.survey.final))
                 part.more = max(steps)
                 numbers = np.where(edited, part.first_row + examples, twins)
@@ -184,7 +192,7 @@ class _Narrowing:
             self._hit(part, change, stages[change.point], rows, examples, np.where(reaches, stop, -part.more))
             stages[change.point] += 1
         runs = start < stop  # the others are changed only in the tokens that will be sampled
-        return _Corners(rows[runs], first[runs], np.full(runs.sum(), part.job.depth))
+        return _Corners(rows[runs], first[runs], np.full(runs.sum(), part.job.depth), np.full(runs.sum(), part.reader))
 
     def _hit(self, part: _Part, change: Change, stage: int, rows: Rows, examples: Numbers, stop: Numbers) -> None:
         entries = change.positions.entries(examples)
@@ -197,7 +205,7 @@ class _Narrowing:
             inside = (positions >= rows.start[row]) & (positions < stop[row])
             entries, row, positions = entries[inside], row[inside], positions[inside]
         if len(entries):
-            feeds = [self._locate(feed, entries) for feed in change.feeds]
+            feeds = [self._locate(feed, entries, part.reader) for feed in change.feeds]
             offsets = entries - change.positions.starts[examples[row]]
             slots = rows.number[row] * ROW + positions
             self.hits.append(Hits(change, part.job.prompts, stage, slots, examples[row], offsets, feeds))

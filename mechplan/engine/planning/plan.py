@@ -17,6 +17,8 @@ from mechplan.engine.planning.slots import ROW, Rows, Shelf, Slots, slots_betwee
 from mechplan.engine.planning.trunks import Trunks, share
 from mechplan.engine.planning.writes import Call, Write, writes
 
+WAVE = 4  # times the unsaved tokens: a row runs about half of the layers, and the first stage is half of the rows
+
 
 @dataclass(frozen=True, eq=False)
 class Layout:
@@ -58,9 +60,19 @@ class Plan:
 def make_plan(needs: Needs, survey: Survey, budget: Budget) -> Plan:
     layout = _layout(needs, survey, budget)
     trunks = layout.trunks
-    passes = [*budget.pack(trunks.rows, trunks.depths), *budget.pack(needs.edited, needs.depths)]
+    passes = [*budget.pack(trunks.rows, trunks.depths), *budget.pack(needs.edited, _stages(needs, budget))]
     top = max((shelf.point.layer for shelf in layout.shelves), default=survey.layers - 1)
     return Plan(needs, layout, writes(needs.hits, layout.pick), passes, _tokens(needs, trunks), top)
+
+
+def _stages(needs: Needs, budget: Budget) -> Int[np.ndarray, "row"]:
+    """Rows run after their sources. Runs with several stages go a few at a time, so that some finish and are saved."""
+    deepest = needs.depths.max(initial=0)
+    if deepest < 2:
+        return needs.depths
+    work = np.bincount(needs.readers, needs.edited.widths)
+    waves = (work.cumsum() - work) // (WAVE * budget.unsaved_tokens)
+    return waves.astype(int)[needs.readers] * deepest + needs.depths
 
 
 def _layout(needs: Needs, survey: Survey, budget: Budget) -> Layout:

@@ -114,13 +114,19 @@ def _constants(group: Sequence[Hits]) -> tuple[list[Tensor], Numbers]:
             rows = [_rows(constant.values[index], shape) for index in used.tolist()]
             counts = np.array([row.shape[0] for row in rows])
             known[key] = size + (counts.cumsum() - counts) * len(heads or [0]), counts
-            table = rows[0] if len(rows) == 1 else torch.cat([row.to(rows[0].device) for row in rows])
+            table = rows[0] if len(rows) == 1 else _joined(rows)
             tables.append(table if heads is None else table.flatten(0, 1))
             size += len(tables[-1])
         starts, counts = (column[np.searchsorted(used, values)] for column in known[key])
         places = np.arange(len(heads or [0]))
         picks.append((starts + hits.offsets * (counts > 1) * len(places))[:, None] + places)
     return tables, np.concatenate(picks, axis=None)
+
+
+def _joined(rows: Sequence[Tensor]) -> Tensor:
+    """Alone, torch.cat would round whole numbers to a half-precision neighbour's dtype."""
+    dtype = torch.float64 if any(row.dtype == torch.float64 for row in rows) else torch.float32
+    return torch.cat([row.to(rows[0].device, dtype) for row in rows])
 
 
 def _rows(value: Tensor, shape: tuple[int, ...]) -> Tensor:
