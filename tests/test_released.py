@@ -106,7 +106,12 @@ def changed(folder, finished, rounding=None):
     """The released figures that are missing or different. A later release may add others."""
     before, now = figures(finished), figures(folder)
     rounding = rounding or ROUNDING[before["/summary/dtype"]]
-    return [key for key, value in before.items() if key not in now or not same(now[key], value, rounding)]
+    return [key for key, value in before.items() if key not in now or not same(now[key], value, slack(key, rounding))]
+
+
+def slack(key, rounding):
+    """Rounding may tip one of the guesses of a probe that is fitted again."""
+    return 0.02 if "/ordinary_text/" in key else rounding
 
 
 def same(now, before, rounding):

@@ -43,7 +43,21 @@ class Portable(Tensor):
 
 
 class ByPosition(Portable):
-    """It has a row for each position. As an edit's source, it gives a shorter slice its first rows."""
+    """It has a row for each position. As an edit's source, it gives a shorter slice its first rows.
+
+    `span` is where those positions lie, if that is known.
+    """
+
+    span: Any = None
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        found = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(found, ByPosition):
+            with torch._C.DisableTorchFunctionSubclass():
+                alike = (x for x in tree_leaves(args) if isinstance(x, ByPosition) and x.shape == found.shape)
+                found.span = next((x.span for x in alike), None)
+        return found
 
 
 def _has_a_place(x: Any) -> bool:

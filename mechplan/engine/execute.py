@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -48,7 +47,9 @@ def execute(run: Run, request: Request, cells: Pending, digest: Callable[[Block]
             except UnsafeReuse as reason:
                 reuse = _fall_back(session, str(reason))
             except Overflow as overflow:
-                raise _overflow_error(session, request, overflow) from None
+                if not reuse or _overflows_plainly(session, request, overflow):
+                    raise _overflow_error(session, request, overflow) from None
+                reuse = _fall_back(session, "padding makes this model overflow in this dtype")
 
 
 def read_blocks(runs: Sequence[Run], reads: Sequence[Readable]) -> Iterator[Block]:
@@ -169,8 +170,6 @@ def _overflow_error(session: Session, request: Request, overflow: Overflow) -> I
 
 def _first_overflow(session: Session, request: Request, overflow: Overflow) -> int | None:
     """Run the failed cell again, plainly, and watch each layer's output."""
-    pending = np.zeros_like(request.absent)
-    pending[overflow.run, slice(None) if request.has_hooks else overflow.example] = True
     broken = []
 
     def watch(layer: int, state: torch.Tensor, hook: Any) -> None:
@@ -178,6 +177,16 @@ def _first_overflow(session: Session, request: Request, overflow: Overflow) -> i
             broken.append(layer)
 
     watchers = [(f"blocks.{layer}.hook_resid_post", partial(watch, layer)) for layer in range(session.adapter.layers)]
-    with session.adapter.hooked(watchers), suppress(Overflow):
-        list(_unchecked(session, request, pending & ~request.absent, reuse=False))
+    with session.adapter.hooked(watchers):
+        _overflows_plainly(session, request, overflow)
     return min(broken, default=None)
+
+
+def _overflows_plainly(session: Session, request: Request, overflow: Overflow) -> bool:
+    pending = np.zeros_like(request.absent)
+    pending[overflow.run, slice(None) if request.has_hooks else overflow.example] = True
+    try:
+        list(_unchecked(session, request, pending & ~request.absent, reuse=False))
+    except Overflow:
+        return True
+    return False

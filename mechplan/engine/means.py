@@ -47,8 +47,9 @@ def by_position(run: Run, site: Site) -> Float[Tensor, "pos ..."]:
         total[: len(own)] += own
     _warn_if_alone(run, lengths)
     counts = (torch.arange(len(total))[:, None] < torch.tensor(lengths)).sum(1)
-    means = total / counts.view(-1, *[1] * (total.ndim - 1))
-    return means.as_subclass(ByPosition)
+    means = (total / counts.view(-1, *[1] * (total.ndim - 1))).as_subclass(ByPosition)
+    means.span = site.pos
+    return means
 
 
 def _each(run: Run, site: Site, digest: Any) -> Iterator[list[Any]]:

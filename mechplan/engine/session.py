@@ -18,6 +18,7 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example
 from mechplan.engine.executors.torch_hooks import only_look
+from mechplan.engine.models import alterations
 from mechplan.engine.models.adapter import Adapter, adapt
 from mechplan.engine.models.assumptions import takes_edits
 from mechplan.engine.models.context import ways_to_fit
@@ -67,6 +68,8 @@ class Session:
 
     def is_causal(self) -> bool:
         """Whether a position is known to ignore later ones. A hook that edits may mix them in any way."""
+        if self.survey.has_replaced_forward:
+            return False
         keys = tuple(key for _, key in self.adapter.user_hooks())
         if not keys or not self.survey.causal:
             return self.survey.causal
@@ -150,6 +153,6 @@ def _signature(adapter: Adapter) -> tuple[Any, ...]:
         adapter.device,
         len(adapter.points),
         len(adapter.modules),
-        [[x for x in vars(config).values() if isinstance(x, str | int | float)] for config in adapter.settings],
+        alterations.state(adapter),
         getattr(adapter.model, "compatibility_mode", None),
     )

@@ -127,3 +127,15 @@ def test_gpt2_keeps_its_answers_without_mlp_2_if_the_mean_is_by_position(gpt2):
     whole, by_position, overall, resampled = (-np.mean(one.measure(mp.logit_diff()).values.values) for one in runs)
     print(whole, by_position, overall, resampled)
     assert min(by_position, resampled) > 0.7 * whole > 2 and overall < 0.2 * whole
+
+
+@pytest.mark.parametrize("position", ["target", slice(1, None)])
+def test_a_mean_by_position_is_refused_at_other_positions(position, tiny_model):
+    run = mp.Run(tiny_model("llama"), tiny.ragged_pairs(32).base)
+    site = mp.mlp_out(1)
+    with pytest.raises(mp.InputError, match="the edit's own positions"):
+        run.edit(mp.patch(site.at(position), 0.5 * run.mean(site, by="position")))[mp.logits()]
+    mean = run.mean(site.at(position), by="position")
+    torch.testing.assert_close(
+        run.edit(mp.patch(site.at(position), mean)).read(site.at(position))[0][0], mean[0].plain()
+    )

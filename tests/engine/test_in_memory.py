@@ -176,6 +176,24 @@ def test_a_later_change_of_a_buffer_or_a_setting_is_refused(change, tiny_folder,
         ours(bridge)
 
 
+@pytest.mark.parametrize("change", [lambda x: x.mul_(2), lambda x: x.neg_(), lambda x: x.copy_(x.roll(1, 0))])
+def test_no_edit_of_a_fused_weight_cancels_out(change, tiny_folder):
+    model = tiny.reference(tiny_folder("neox"))
+    bridge = mp.load(model)
+    change(model.gpt_neox.layers[0].attention.query_key_value.weight.data[:48])
+    with pytest.raises(mp.InputError, match="weights have changed"):
+        ours(bridge)
+
+
+def test_an_adapter_that_merges_by_swapping_a_layer_loads_from_its_folder(tiny_folder, tiny_model, tmp_path):
+    model = peft.get_peft_model(tiny.reference(tiny_folder("llama")), peft.LNTuningConfig())
+    for weight in model.parameters():
+        weight.data *= 1.5 if weight.requires_grad else 1
+    model.save_pretrained(tmp_path)
+    assert_close(ours(mp.load(tmp_path)), plain(model))
+    assert (plain(model) - ours(tiny_model("llama"))).abs().max() > 0.1
+
+
 def test_a_module_that_the_bridge_would_pass_by_is_refused(tiny_folder):
     model = tiny.reference(tiny_folder("gpt2"))
     model.transformer.h[0].attn.c_attn.register_forward_hook(lambda *call: call[2] * 2)

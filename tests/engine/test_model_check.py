@@ -1,5 +1,6 @@
 """Models that break an assumption: each is right by another way, or refused with the reason."""
 
+import contextlib
 import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import torch
 from family_oracle import BASES, PAIRS, verdict
 
 import mechplan as mp
+from mechplan.engine.models.parts import Unsplittable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the plain executor")
 
@@ -237,3 +239,45 @@ def test_a_hook_that_expects_its_own_prompts_shape_is_kept_out_of_our_checks(tin
     with warnings.catch_warnings(action="ignore"):
         found = mp.Run(model, BASES[:1])[mp.logits()][0, 0]
     torch.testing.assert_close(found, model(torch.tensor(BASES[:1]))[0, -1].detach(), atol=1e-4, rtol=0)
+
+
+def tripled(module, inputs, output):
+    return 3 * output
+
+
+def steering_the_last(forward, x):
+    output = forward(x).clone()
+    output[:, -1, :8] += 1
+    return output
+
+
+def replace_forward(module, wrapper):
+    vars(module)["forward"] = functools.partial(wrapper, module.forward)
+
+
+LATER_CHANGES = {
+    "a hook on the unembedding": lambda model: model.unembed.original_component.register_forward_hook(tripled),
+    "a hook on the model": lambda model: model.register_forward_hook(tripled),
+    "a hook on the logits": lambda model: model.add_hook("unembed.hook_out", lambda x, hook: 3 * x),
+    "the logits' scale": lambda model: setattr(model.original_model, "logit_scale", 1.0),
+    "an MLP's forward": lambda model: replace_forward(model.blocks[1].mlp, steering_the_last),
+}
+
+
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_change_after_the_first_use_is_followed(change, tmp_path):
+    model = mp.load(families.save("cohere", tmp_path), device="cpu")
+    methods = [mp.patch_heads, functools.partial(mp.attribute_heads, method="patching")]
+    first = [method(model, PAIRS).base.values for method in methods]
+    LATER_CHANGES[change](model)
+    scores = [model(torch.tensor([tokens]))[0, -1].detach() for tokens in BASES]
+    expected = [float(own[donor] - own[base]) for own, (base, donor) in zip(scores, family_oracle.ANSWERS, strict=True)]
+    assert not np.allclose(first[0], expected, rtol=0.01)
+    np.testing.assert_allclose(methods[0](model, PAIRS).base, expected, atol=1e-4)
+    with contextlib.suppress(Unsplittable):
+        np.testing.assert_allclose(methods[1](model, PAIRS).base, expected, atol=1e-4)
+
+
+def test_float64_on_ragged_prompts(tiny_folder, tiny_model):
+    models = mp.load(tiny_folder("gemma2"), dtype="float64"), tiny_model("gemma2")
+    torch.testing.assert_close(*(mp.Run(model, tiny.BASES)[mp.logits()] for model in models), atol=1e-4, rtol=0)

@@ -192,3 +192,21 @@ def test_nothing_is_read_or_patched_from_a_run_past_the_prompt(tiny_model):
             attempt()
     with pytest.raises(mp.InputError, match="doesn't fit"):
         base.edit(mp.steer(site, torch.ones(5))).check()
+
+
+def test_a_function_that_draws_only_for_some_sources_is_refused(tiny_model):
+    def noisy(x, scale):
+        return x + scale * torch.randn_like(x) if scale > 0 else x
+
+    base, _ = tiny.runs(tiny_model("llama"))
+    base.edit(mp.Edit(mp.resid(1), noisy, 0.0))[mp.logits()]
+    with pytest.raises(mp.InputError, match="mp.noise"):
+        base.edit(mp.Edit(mp.resid(1), noisy, 1.0))[mp.logits()]
+
+
+def test_a_raw_hook_that_draws_gets_a_warning(tiny_model, recwarn):
+    base, _ = tiny.runs(tiny_model("llama"), "plain")
+    base.edit(("blocks.1.hook_resid_pre", lambda x, hook: x + 1))[mp.logits()]
+    assert not recwarn
+    with pytest.warns(mp.MechplanWarning, match="A hook draws random numbers"):
+        base.edit(("blocks.1.hook_resid_pre", lambda x, hook: x + torch.randn_like(x)))[mp.logits()]

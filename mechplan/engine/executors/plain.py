@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ from mechplan.engine.executors.sampling import Draft, Texts, extend_all, written
 from mechplan.engine.models.points import never_fires
 from mechplan.engine.planning.chunks import Chunk
 from mechplan.engine.planning.jobs import Generation, Job, Read, read_of
+from mechplan.engine.planning.purity import warning_of_draws
 from mechplan.engine.planning.ragged import largest
 from mechplan.engine.session import Session
 
@@ -75,8 +77,9 @@ class Passes:
         adapter = self.session.adapter
         hooks = hooks_for(lines)
         output: Hook | None = hooks.pop(self.session.survey.points[LOGITS], None)
+        watch = warning_of_draws(adapter.device) if lines[0].job.hooks else nullcontext()
         with adapter.evaluating():
-            with adapter.hooked([*lines[0].job.hooks, *((point.name, hook) for point, hook in hooks.items())]):
+            with watch, adapter.hooked([*lines[0].job.hooks, *((point.name, hook) for point, hook in hooks.items())]):
                 scores = adapter.logits(torch.tensor([line.tokens for line in lines]))
             for point, hook in hooks.items():
                 if not hook.fired:

@@ -45,6 +45,8 @@ def _known_problem(session: Session) -> str | None:
     survey = session.survey
     if not survey.causal:
         return "this model's positions attend to later ones"
+    if survey.has_replaced_forward:
+        return "a module's forward has been replaced"
     if not survey.attention_layers:
         return "this model has no attention heads that can be hooked"
     return session.adapter.reuse_problem or survey.unembedding.problem

@@ -184,7 +184,7 @@ class Visits:
                 inputs.append(values[..., : given.keys[examples[0]]] if shelf.point.keyed else values)
         names = hits.prompts.examples
         if whole:
-            check_edit_apart(hits.change, current, inputs)
+            check_edit_apart(hits.change, names[examples[0]].where, current, inputs)
             return edited(edit, names[examples[0]].where, current, inputs)
         new = torch.empty_like(current)
         for row, example in enumerate(examples):

@@ -17,6 +17,7 @@ from mechplan.core.encoder import Encoder
 from mechplan.core.errors import InputError, brief
 from mechplan.core.sites import FINAL
 from mechplan.core.store.identity.networks import given_hooks
+from mechplan.engine.models import alterations
 from mechplan.engine.models.context import context_length
 from mechplan.engine.models.turns import for_this_pass, lock_of
 
@@ -65,7 +66,7 @@ class Adapter(ABC):
 
     def unembedding_problem(self) -> str | None:
         """Why the unembedding may do more than multiply by its weights."""
-        return None
+        return "a hook or a function of yours alters its output" if alterations.alters_output(self) else None
 
     def projections(self, layer: int, names: str) -> list[nn.Module]:
         """A layer's attention projections, named from "qkvo", where they are plain linear modules."""

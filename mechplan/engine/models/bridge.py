@@ -74,7 +74,7 @@ class BridgeAdapter(Adapter):
         linear: Any = getattr(getattr(self.model, "unembed", None), "original_component", None)
         # PEFT's wrapper of a trained copy gives the weights of whichever is in use.
         problem = why_not_plain(linear.original_module if hasattr(linear, "modules_to_save") else linear)
-        return problem and f"its unembedding {problem}"
+        return f"its unembedding {problem}" if problem else super().unembedding_problem()
 
     def projections(self, layer: int, names: str) -> list[nn.Module]:
         present = [name for name in names if f"blocks.{layer}.attn.{name}.hook_in" in self.points]

@@ -21,6 +21,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.store.identity.checksum import checksums
 from mechplan.engine.models import booting, peft_layers
 from mechplan.engine.models.precision import measured
 
@@ -182,10 +183,10 @@ class Original:
         weights = [weight for reference in self.weights if (weight := reference()) is not None and not weight.is_meta]
         return {
             "its adapter has been switched": [_switches(layer) for layer in tuned] if self.merged else None,
-            "its weights have changed": [_checksum(weight) for weight in weights],
+            "its weights have changed": checksums(weights),
             "its hooks have changed": [key for module in copied for key in _hooks(module)],
             "a module or a parameter has been replaced": [_parts(module) for module in copied],
-            "a buffer has changed": [_checksum(x) for module in steady for x in module.buffers(False) if not x.is_meta],
+            "a buffer has changed": checksums([buffer for module in steady for buffer in module.buffers(False)]),
             "an attribute or its configuration has changed": list(map(_settings, [*steady, *configs])),
         }
 
@@ -216,12 +217,6 @@ def _parts(module: nn.Module) -> list[int]:
 def _settings(owner: Any) -> dict[str, str]:
     plain = {name: value for name, value in vars(owner).items() if isinstance(value, str | int | float)}
     return {name: repr(value) for name, value in plain.items() if name[0] != "_" and name not in _HARMLESS}
-
-
-def _checksum(weight: Tensor) -> int:
-    """Of the bits, so that it is exact."""
-    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[weight.itemsize]
-    return int(weight.detach().view(integers).sum(dtype=integers))
 
 
 def _hooks(module: nn.Module) -> list[int]:

@@ -6,10 +6,13 @@ import sys
 import warnings
 from typing import Any
 
-from torch import nn
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
 
 from mechplan.core.errors import InputError
 from mechplan.engine.models.checkpoint import Checkpoint
+from mechplan.engine.models.precision import measured
 
 _LAYERS = {"BaseTunerLayer", "AuxiliaryTrainingWrapper"}
 
@@ -52,10 +55,10 @@ def merge(model: nn.Module) -> None:
         if hasattr(layer, "original_module"):  # a whole module that was trained
             plain = layer.unload_and_optionally_merge_module(True, False, None) if is_on else layer.original_module
         else:
-            plain = layer.get_base_layer()
             if is_on and not layer.merged:
-                _untie(plain)
+                _untie(layer.get_base_layer())
                 layer.merge()
+            plain = layer.get_base_layer()  # only now, since some adapters merge by swapping it
         model.set_submodule(name, plain)
 
 
@@ -88,5 +91,16 @@ def with_adapter(checkpoint: Checkpoint, tokenizer: Any, model_class: Any, **opt
             # PEFT would go on, with those layers left as the base's.
             warnings.filterwarnings("error", message=".*missing adapter keys")
             peft.PeftModel.from_pretrained(model, checkpoint.source, revision=checkpoint.revision, torch_device="cpu")
+    before = _some_logits(model)
     merge(model)
+    if (_some_logits(model) - before).std() > measured(model.dtype, model.device).tolerance * before.std():
+        raise InputError(
+            f'"{checkpoint.source}": merging this adapter changes the model\'s logits. '
+            "Load it with PEFT, and give mp.load the model."
+        )
     return model
+
+
+@torch.no_grad()
+def _some_logits(model: Any) -> Float[Tensor, "pos vocab"]:
+    return model.eval()(torch.arange(1, 4, device=model.device)[None]).logits[0].float()

@@ -9,7 +9,7 @@ from typing import Any
 
 from mechplan.core.errors import InputError
 from mechplan.core.sites import FINAL, LOGITS, Site, resid
-from mechplan.engine.models import assumptions, unembedding
+from mechplan.engine.models import alterations, assumptions, unembedding
 from mechplan.engine.models.adapter import Adapter
 from mechplan.engine.models.blocks import Calling
 from mechplan.engine.models.points import Point, fired, never_fires, own_names
@@ -24,6 +24,7 @@ class Survey:
         self.precision = precision
         self.layers = adapter.layers
         self.recurrent = bool(adapter.recurrent_layers)
+        self.has_replaced_forward = alterations.has_replaced_forward(adapter)
         self.names = set(adapter.points)
         own = own_names(adapter.points)
         watched = list(dict.fromkeys(own.values()))

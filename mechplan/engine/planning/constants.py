@@ -34,6 +34,11 @@ def as_given(source: Any, run: Run, site: Site) -> Given:
     if each and len(source) not in (1, len(run)):
         raise InputError(f'The edit at "{site.hook}" has {len(source)} values for {len(run)} examples. Give one each.')
     leading = isinstance(source, ByPosition) and source.ndim == len(run.session.point(site).shape) + 1
+    if leading and len(source) > 1 and source.span not in (None, site.pos):
+        raise InputError(
+            f'The edit at "{site.hook}" is at the positions "{site.pos}", and its mean has a row for each of '
+            f'"{source.span}". Take the mean at the edit\'s own positions: run.mean(site.at(...), by="position").'
+        )
     return Given([_tensor(value) for value in (source if each else [source])], each, leading)
 
 

@@ -6,8 +6,8 @@ The engine calls a function as often as it likes, and compares runs that should 
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mechplan.core.edits import Edit
-from mechplan.core.errors import InputError
+from mechplan.core.errors import InputError, warn
 
 MOST_TRIALS = 24  # for a function that draws random numbers, and may use them only now and then
 ROUNDINGS = 4  # some sums on a GPU are made in no fixed order
@@ -26,13 +26,14 @@ _PURE: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id, since a f
 
 def check_pure(edit: Edit, where: str, arguments: Sequence[Tensor]) -> None:
     """Tries a user's function on copies of its first arguments. The random generators are left as they were."""
-    if edit.is_built_in or id(edit.fn) in _PURE or id(edit) in _PURE:
+    known = id(edit.fn) in _PURE
+    if edit.is_built_in or id(edit) in _PURE or (known and len(arguments) == 1):
         return
-    before = _Generators(arguments[0].device)
+    before = Generators(arguments[0].device)
     try:
         first = _tried(edit, arguments)
-        draws = _Generators(arguments[0].device) != before
-        trials = MOST_TRIALS if draws else 1
+        draws = Generators(arguments[0].device) != before
+        trials = MOST_TRIALS if draws else int(not known)  # a known one may draw for other sources
         steady = all(_same(first, _tried(edit, arguments), exactly=draws) for _ in range(trials))
     finally:
         before.restore()
@@ -44,9 +45,21 @@ def check_pure(edit: Edit, where: str, arguments: Sequence[Tensor]) -> None:
             "Draw any other random values once, and pass them as a source: Edit(site, fn, values)."
         )
     _PURE[id(edit)] = edit
-    if not draws:  # or other sources might bring its random numbers into play
+    if not draws:
         with suppress(TypeError):  # some functions can't be referred to weakly
             _PURE[id(edit.fn)] = edit.fn
+
+
+@contextmanager
+def warning_of_draws(device: torch.device) -> Iterator[None]:
+    """For a pass under raw hooks, which can't be tried apart."""
+    before = Generators(device)
+    yield
+    if Generators(device) != before:
+        warn(
+            "A hook draws random numbers, so cells of a sweep differ by chance, even where an edit can't reach the "
+            "metric. For Gaussian noise that is the same in every pass, use mp.noise(site, scale, seed=0)."
+        )
 
 
 @torch.no_grad()
@@ -65,7 +78,7 @@ def _same(first: Tensor | None, second: Tensor | None, exactly: bool) -> bool:
     return bool(agree.all())
 
 
-class _Generators:
+class Generators:
     """The states of Python's, numpy's and torch's global random generators."""
 
     def __init__(self, device: torch.device):
@@ -82,7 +95,7 @@ class _Generators:
         return self.python == other.python and in_numpy and in_torch
 
     def restore(self) -> None:
-        if _Generators(self.device) == self:
+        if Generators(self.device) == self:
             return
         random.setstate(self.python)
         np.random.set_state(self.numpy)

@@ -17,13 +17,15 @@ from torch import Tensor
 from mechplan.core.errors import InputError
 from mechplan.core.metrics import Metric
 from mechplan.engine.planning.jobs import Change, Constant
+from mechplan.engine.planning.purity import check_pure
 
 _APART: WeakValueDictionary[int, Any] = WeakValueDictionary()  # by id, since a function may not be hashable
 
 
-def check_edit_apart(change: Change, current: Tensor, inputs: Sequence[Tensor]) -> None:
+def check_edit_apart(change: Change, where: str, current: Tensor, inputs: Sequence[Tensor]) -> None:
     edit = change.edit
     if edit.batched and not edit.is_built_in and id(edit.fn) not in _APART:
+        check_pure(edit, where, [current, *inputs])  # first, or chance would pass for mixing
         pairs = zip(change.inputs, inputs, strict=True)
         shared = [isinstance(given, Constant) and value.ndim == given.values[0].ndim for given, value in pairs]
         _check(edit.fn, [current, *inputs], [False, *shared], f'The edit at "{edit.site.hook}"')

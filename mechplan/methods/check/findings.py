@@ -66,4 +66,4 @@ def _unembedding(run: Run) -> str:
 def _sites(run: Run) -> str:
     layer = (run.session.survey.attention_layers or [0])[0]
     lacking = [name for name, site in SITES.items() if _holds(partial(run.session.editable, site(layer))) != "yes"]
-    return _unless(f"all but {', '.join(lacking)}" if lacking else None)
+    return _unless(f"{', '.join(lacking)} can't be edited" if lacking else None)

@@ -78,11 +78,11 @@ def of(modules: Mapping[str, nn.Module]) -> Parts:
 
 def _hooks(module: nn.Module) -> Iterator[tuple[str, Any]]:
     own = vars(module)
-    attached = [hook for kind in HOOKS for hook in own[kind].values() if _is_added(hook)]
+    attached = [hook for kind in HOOKS for hook in own[kind].values() if is_added(hook)]
     handles = [handle for kind in ("fwd_hooks", "bwd_hooks") for handle in own.get(kind) or ()]
     yield "'s hooks", attached + [hook for handle in handles for hook in given_hooks(handle.user_hook)]
     for name in ("forward", "_old_forward"):
-        if name in own and _is_added(own[name]) and getattr(own[name], "__func__", None) is not type(module).forward:
+        if name in own and is_added(own[name]) and getattr(own[name], "__func__", None) is not type(module).forward:
             yield ".forward", [own[name]]
 
 
@@ -91,7 +91,7 @@ def given_hooks(hook: Any) -> list[Any]:
     if not code.home(hook).startswith("transformer_lens.model_bridge."):
         return [hook]
     held = (code.defaults(hook) | code.variables(hook)).values() if isinstance(hook, FunctionType) else ()
-    inner = [fn for fn in held if callable(fn) and (_is_added(fn) or isinstance(fn, FunctionType | partial))]
+    inner = [fn for fn in held if callable(fn) and (is_added(fn) or isinstance(fn, FunctionType | partial))]
     return [found for fn in inner if fn is not hook for found in given_hooks(fn)]
 
 
@@ -108,7 +108,7 @@ def _patches(modules: Iterable[nn.Module]) -> dict[str, Any]:
     }
 
 
-def _is_added(fn: Any) -> bool:
+def is_added(fn: Any) -> bool:
     return code.package(fn) not in _PLUMBING
 
 
@@ -139,7 +139,7 @@ def _is_setting(value: Any) -> bool:
         return True
     if isinstance(value, dict | list | tuple | set | frozenset):
         return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, nn.Module) and _is_added(value) and (callable(value) or code.is_users(value))
+    return not isinstance(value, nn.Module) and is_added(value) and (callable(value) or code.is_users(value))
 
 
 def is_configuration(value: Any) -> bool:
