@@ -162,7 +162,8 @@ def _users_metric(given: str) -> Any:
     path = Path(os.path.expanduser(file))
     if not path.is_file():
         raise InputError(f"--metric: there is no file {path}. Check the path.")
-    sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it can import its neighbours
+    folder = str(path.resolve().parent)
+    sys.path.insert(0, folder)  # as for a script, so that it can import its neighbours
     try:
         names = runpy.run_path(str(path), run_name="mechplan_metric")
         found = names.get(name)
@@ -172,7 +173,8 @@ def _users_metric(given: str) -> Any:
         where = f"{path}, line {lines[-1]}" if lines else str(path)
         raise InputError(f"--metric: {where} raised {type(error).__name__}: {error}. Mend it.") from None
     finally:
-        sys.path.remove(str(path.resolve().parent))
+        sys.path.remove(folder)
+        sys.path.append(folder)  # the metric may import as it runs. Last, so that no neighbour hides a package.
     if name not in names:
         metrics = [key for key, value in names.items() if isinstance(value, mp.Metric)]
         raise InputError(f'--metric: {path} defines no "{name}". Its metrics are {metrics}.')

@@ -13,10 +13,14 @@ from mechplan.core.errors import InputError, brief
 
 ID_ENDING = re.compile(r"(?:_token)?_(?:idx|id)s?$")
 
-_QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
+QUOTED = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 # As Python and numpy print a list's entries. An array's have no commas between them.
-_ENTRY = re.compile(rf"\s*+(?:np\.\w+\()?({_QUOTED}|(?:0|[1-9][0-9]{{0,17}})\b)\)?\s*+,?\s*+")
+_ENTRY = re.compile(rf"\s*+(?:np\.\w+\()?({QUOTED}|(?:0|[1-9][0-9]{{0,17}})\b)\)?\s*+,?\s*+")
 _ID = re.compile(r"\s*([0-9]{1,18})(?:\.0*)?\s*")
+
+
+class Written(str):
+    """A table's cell that is text to `column(name)`, and a set or token ids to `answers(name)`."""
 
 
 def holds_ids(column: str) -> bool:
@@ -47,11 +51,38 @@ def _printed_entries(text: str) -> list[Any] | None:
     return entries if position == len(text) else None
 
 
-def written_texts(text: str) -> list[str] | None:
-    """A list of quoted answers. Text such as ("a") and [1] is left as it is, since code and citations look so."""
-    found = written_list(text)
-    is_set = found is not None and (text.strip()[0] == "[" or len(found) > 1)
-    return found if found and is_set and all(isinstance(entry, str) for entry in found) else None
+def written_set(text: str) -> list[Any] | None:
+    """The entries, if a program may have printed this cell from a list, a tuple or a set. None prints a first space."""
+    found = written_list(text) if text[:1] in "[({" else None
+    is_bracketed = found and len(found) == 1 and text[0] == "(" and not re.search(r",\s*\)\s*$", text)
+    return None if is_bracketed else found
+
+
+def is_surely_set(text: str) -> bool:
+    """Alone, [1], (1, 2) and {"a"} prove nothing, since citations, points and code look so."""
+    found = written_set(text)
+    if found is None:
+        return False
+    if all(map(_is_id, found)):
+        return text[0] == "[" and len(found) > 1
+    return text[0] == "[" or len(found) > 1
+
+
+def is_written_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None
+
+
+def doubt_about(entry: Any, column: str) -> str:
+    """A warning for an answer that was given in Python or JSON, where it is taken as it is. It may be empty."""
+    entry = _plain(entry)
+    if isinstance(entry, str) and is_surely_set(entry):
+        return (
+            f'"{column}" is text that looks like a list, and is scored as one answer. '
+            "For a set, give a real list. For text with no warning, give a list that holds the text alone."
+        )
+    if isinstance(entry, list) and len(set(map(repr, entry))) < len(entry):
+        return f'"{column}" lists an answer twice, so its probability is added twice. List it once.'
+    return ""
 
 
 def token_ids(entry: Any, column: str, where: str) -> Any:
@@ -73,10 +104,8 @@ def token_ids(entry: Any, column: str, where: str) -> Any:
 def answers_in(entry: Any, column: str, where: str) -> Sequence[Any]:
     """An example's answers, each as text, a token id or a list of ids."""
     entry = _plain(entry)
-    if isinstance(entry, str) and holds_ids(column) and (_ID.fullmatch(entry) or written_list(entry)):
-        entry = token_ids(entry, column, where)
-    elif isinstance(entry, str):
-        entry = written_texts(entry) or entry
+    if isinstance(entry, Written):
+        entry = token_ids(entry, column, where) if holds_ids(column) else written_list(entry)
     entries = entry if isinstance(entry, list) else [entry]
     if not entries or not all(map(_is_answer, entries)):
         raise InputError(

@@ -13,10 +13,19 @@ from typing import Any
 
 from mechplan.core.encoder import Rendered
 from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.messages import Message, Turns, alternating, as_text, calls_as_text, checked_messages, rewritings
+from mechplan.core.messages import (
+    Message,
+    Turns,
+    alternating,
+    as_text,
+    calls_as_text,
+    checked_messages,
+    holds_data,
+    rewritings,
+)
 from mechplan.core.templates import Options, applied, own_special_tokens, template_text
 
-_MARK = re.compile(r"qzx\d+xzq")
+_MARK = re.compile(r"(?:qzx|73190)(\d+?)(?:xzq|09137)", re.IGNORECASE)  # in text, or as a number
 
 
 def render_chat(
@@ -51,8 +60,8 @@ class _Unfit(Exception):
 def _whole_text(tokenizer: Any, turns: Turns, options: Options) -> str:
     marks = _Marks()
     shown = set(_MARK.findall(applied(tokenizer, [marks.on_message(turn) for turn in turns], options)))
-    for mark, what in marks.made.items():
-        if mark not in shown:
+    for number, what in enumerate(marks.made):
+        if str(number) not in shown:
             raise _Unfit(f"leaves out {what}")
     text = applied(tokenizer, turns, options)
     if _prints_python(tokenizer, turns, options, text):
@@ -62,11 +71,12 @@ def _whole_text(tokenizer: Any, turns: Turns, options: Options) -> str:
 
 def _prints_python(tokenizer: Any, turns: Turns, options: Options, text: str) -> bool:
     contents = [turn.get("content", "") for turn in turns]
-    if any(isinstance(content, list) and content and str(content) in text for content in contents):
+    parts = [turn.get("content") for turn in turns if not holds_data(turn)]
+    if any(isinstance(content, list) and content and str(content) in text for content in parts):
         return True
     if None not in contents or "None" not in text:
         return False
-    emptied = [{**turn, "content": turn.get("content") or ""} for turn in turns]
+    emptied = [{**turn, "content": ""} if turn.get("content") is None else turn for turn in turns]
     return text.count("None") > applied(tokenizer, emptied, options).count("None")
 
 
@@ -74,29 +84,29 @@ class _Marks:
     """Puts a word of its own in each part of a message. The part's own words might be printed for another reason."""
 
     def __init__(self) -> None:
-        self.made: dict[str, str] = {}
+        self.made: list[str] = []
 
     def new(self, what: str) -> str:
-        mark = f"qzx{len(self.made)}xzq"
-        self.made[mark] = what
-        return mark
+        self.made.append(what)
+        return f"qzx{len(self.made) - 1}xzq"
 
     def on_message(self, message: Message) -> Message:
         marked = dict(message)
         content = message.get("content")
         what = f'a message in the role "{message["role"]}"'
         if isinstance(content, list):
-            marked["content"] = [self._on_part(part, self.new(what)) for part in content]
-        elif content:
-            marked["content"] = as_text(content) + self.new(what)
+            mark_one = _with_mark if holds_data(message) else self._on_part
+            marked["content"] = [mark_one(part, self.new(what)) for part in content]
+        elif content or holds_data(message):
+            marked["content"] = _with_mark(content, self.new(what))
         if message.get("tool_calls"):
             marked["tool_calls"] = [self._on_call(call) for call in message["tool_calls"]]
         return marked
 
     def _on_part(self, part: Any, mark: str) -> Any:
-        """A part with no text, such as an image, stays unmarked, and so counts as left out."""
+        """An image counts as left out, unless the template prints its entries."""
         is_text = isinstance(part, Mapping) and isinstance(part.get("text"), str)
-        return {**part, "text": part["text"] + mark} if is_text else part
+        return {**part, "text": part["text"] + mark} if is_text else _with_mark(part, mark)
 
     def _on_call(self, call: Mapping[str, Any]) -> Mapping[str, Any]:
         function = dict(call.get("function", call))
@@ -106,6 +116,26 @@ class _Marks:
             is_mapping = isinstance(arguments, Mapping)
             function["arguments"] = {**arguments, mark: mark} if is_mapping else as_text(arguments) + mark
         return {**call, "function": function} if "function" in call else function
+
+
+def _with_mark(value: Any, mark: str) -> Any:
+    """The value in its own shape, since a template may look inside it. Any one of its marks may be printed."""
+    marked = _on_leaves(value, mark)
+    if marked != value:
+        return marked
+    if isinstance(value, Mapping):
+        return {**value, mark: mark}
+    return [*value, mark] if isinstance(value, list) else mark
+
+
+def _on_leaves(value: Any, mark: str) -> Any:
+    if isinstance(value, Mapping):  # a template chooses what to print by "type"
+        return {key: entry if key == "type" else _on_leaves(entry, mark) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_on_leaves(entry, mark) for entry in value]
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return int(mark.replace("qzx", "73190").replace("xzq", "09137"))
+    return value + mark if isinstance(value, str) else value
 
 
 def render_as_released(tokenizer: Any, messages: Sequence[Message], where: str, date: str) -> str:

@@ -27,6 +27,19 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def holds_data(message: Message) -> bool:
+    """Whether the content is a structure or a number, as a tool returns, and not text or a list of parts."""
+    content = message.get("content")
+    if isinstance(content, list):
+        return message["role"] not in (*INSTRUCTING, "user", "assistant") and not any(map(_is_text_part, content))
+    return content is not None and not isinstance(content, str)
+
+
+def _is_text_part(part: Any) -> bool:
+    """A search result has "text" too, beside its title."""
+    return isinstance(part, Mapping) and "text" in part and (len(part) == 1 or str(part.get("type")).endswith("text"))
+
+
 def checked_messages(messages: Sequence[Message], where: str) -> Turns:
     if not messages:
         raise InputError(f"{where} has no chat messages. Give at least one.")
@@ -44,11 +57,12 @@ def checked_messages(messages: Sequence[Message], where: str) -> Turns:
 def rewritings(messages: Turns) -> Iterator[tuple[Turns, list[str]]]:
     """The messages as they are, and then altered more and more. Each comes with what a reader should be told."""
     roles = [[], [_developer_as_system], [_developer_as_system, _late_system_as_user], [_others_as_user]]
-    forms = [[], [_tidied], [calls_as_text], [calls_as_text, _results_as_user, _joined]]
+    as_texts = [[_tidied], [calls_as_text], [calls_as_text, _results_as_user, _joined]]
+    forms = [[], [_tidied], *([_data_as_json, *form] for form in as_texts)]
     ways = [[*role, *opening, *form] for role, opening, form in product(roles, [[], [_user_first]], forms)]
     tried: list[Turns] = []
-    ways.append([_one_turn])
-    for way in [*ways, *([*way, _in_parts] for way in ways)]:
+    ways.append([_data_as_json, _one_turn])
+    for way in [*ways, *([*way, _data_as_json, _in_parts] for way in ways)]:
         turns, changes = _rewritten(messages, way)
         if turns not in tried:
             tried.append(turns)
@@ -78,10 +92,14 @@ def alternating(turns: Turns) -> Turns:
 def _tidied(turns: Turns) -> Turns:
     """The same messages in the form that templates expect: content is text, and a call's arguments are a mapping."""
     return [
-        {**turn, "content": _content_text(turn)}
+        {**turn, "content": turn["content"] if holds_data(turn) else _content_text(turn)}
         | ({"tool_calls": list(map(_parsed, turn["tool_calls"]))} if turn.get("tool_calls") else {})
         for turn in turns
     ]
+
+
+def _data_as_json(turns: Turns) -> Turns:
+    return [{**turn, "content": as_text(turn["content"])} if holds_data(turn) else turn for turn in turns]
 
 
 def _parsed(call: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -145,7 +163,7 @@ def _instructions(turns: Turns) -> int:
 
 
 def _as_user(turn: Message, label: str) -> Message:
-    return {"role": "user", "content": label + message_text(turn)}
+    return {"role": "user", "content": label + message_text(_data_as_json([turn])[0])}
 
 
 def _content_text(message: Message) -> str:
@@ -158,6 +176,7 @@ def _part_text(part: Any) -> str:
 
 
 _TOLD: dict[Rewrite, str] = {
+    _data_as_json: "structured content is written as JSON text",
     calls_as_text: "tool calls are written into the text",
     _results_as_user: "tool results are given as the user's",
     _joined: "one speaker's neighbouring messages are joined",

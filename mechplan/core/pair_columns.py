@@ -43,7 +43,9 @@ def checked_renames(rename: Any) -> dict[str, str]:
 
 
 class Layout:
-    """`taken` has the table's column for each role, `others` the rest's new names, and `ids` the roles given as ids."""
+    """`taken` has the table's column for each role, `others` the rest's new names, `ids` the roles given as ids, and
+    `texts` those that are text whatever they look like.
+    """
 
     def __init__(self, renames: Mapping[str, str], table: str, columns: Sequence[str]):
         self._table = table
@@ -60,7 +62,8 @@ class Layout:
             )
         self.taken = {role: self._olds[name] for role, name in roles.items()}
         self.others = {old: new for new, old in self._olds.items() if old not in self.taken.values()}
-        self.ids = {role for role, name in roles.items() if holds_ids(name) or holds_ids(self._olds[name])}
+        self.texts = {role for role, name in roles.items() if name == f"{role}_text"}
+        self.ids = {role for role, name in roles.items() if holds_ids(name) or holds_ids(self._olds[name])} - self.texts
 
     def _renamed(self, renames: Mapping[str, str]) -> dict[str, str]:
         """The table's name for each column, by its new one."""
@@ -87,7 +90,7 @@ class Layout:
         return {role: self._only(role, names) for role, names in guesses.items() if names and role not in own}
 
     def _own(self, role: str) -> str | None:
-        names = [role + end for end in ("", *_ID_ENDINGS) if role + end in self._olds]
+        names = [role + end for end in ("", *_ID_ENDINGS, "_text") if role + end in self._olds]
         chosen = [name for name in names if name in self._chosen]
         if role in PROMPTS and any(name in self._olds for name in _NAMES[role][1:]) and role not in names:
             return next(iter(chosen), None)  # beside "clean", "base_id" numbers the rows
@@ -117,6 +120,11 @@ class Layout:
 
 def how_to_rename(role: str) -> str:
     return f'Say which column it is: --rename COLUMN={role}, or rename={{"COLUMN": "{role}"}} in Python.'
+
+
+def renaming(taken: Mapping[str, str], roles: Sequence[str], ending: str) -> str:
+    """The flag that gives these roles' columns an ending, which says what they hold."""
+    return "--rename " + ",".join(f"{taken[role]}={role}{ending}" for role in roles if role in taken)
 
 
 def _mirrored(role: str) -> str:

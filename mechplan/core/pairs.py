@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from mechplan.core.answer_cells import doubt_about
 from mechplan.core.encoder import Encoder
 from mechplan.core.errors import InputError, brief, say
 from mechplan.core.faults import Origin, Tally, each_row, usable_rows
@@ -55,6 +56,8 @@ class Pairs:
         maker = _RowMaker(Tally(), Origin())
 
         def pair(i: int) -> tuple[Row, Row]:
+            for doubt in filter(None, (doubt_about(table[name][i], name) for name in ANSWERS if name in table)):
+                maker.tally.add(f"Pairs, row {i + 1}", doubt)
             return maker.rows({name: table[name][i] for name in table}, names[i], f"Pairs, row {i + 1}")
 
         self._fill(each_row(pair, range(len(bases))), prepend_bos, template_options)

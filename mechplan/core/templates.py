@@ -19,9 +19,9 @@ NOT_THE_TEMPLATES = ("tokenize", "padding", "truncation", "max_length", "tokeniz
 ALWAYS_READ = ("date", "chat_template", "add_generation_prompt", "continue_final_message")
 # Transformers passes a template no functions of ours, so its clock is replaced by a macro.
 CLOCK = (
-    "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
+    "{% macro strftime_now(format) %}{% for piece in format.split('%%') %}{% set now = namespace(text=piece) %}"
     "{% for code, part in pinned_date.items() %}{% set now.text = now.text.replace(code, part) %}{% endfor %}"
-    "{{ now.text }}{% endmacro %}\n"
+    "{{ now.text }}{{ '' if loop.last else '%' }}{% endfor %}{% endmacro %}\n"
 )
 
 
@@ -83,10 +83,16 @@ def options_used(tokenizer: Any, options: Options) -> dict[str, Any]:
 
 
 def own_special_tokens(tokenizer: Any) -> Options:
-    """TransformerLens gives a tokenizer that has no first token its last for one. A template must not print that."""
+    """TransformerLens makes up a last token, and lends it as the first and the pad. A template must not print those."""
+    made_up = {name: "" for name in ("eos_token", "pad_token") if _was_made_up(tokenizer, name)}
     first = tokenizer.bos_token
     is_lent = first == tokenizer.eos_token and first != str(tokenizer.init_kwargs.get("bos_token"))
-    return {"bos_token": ""} if is_lent else {}
+    return made_up | ({"bos_token": ""} if is_lent else {})
+
+
+def _was_made_up(tokenizer: Any, name: str) -> bool:
+    stand_in = "<|endoftext|>" if name == "eos_token" else tokenizer.eos_token
+    return tokenizer.init_kwargs.get(name, "") is None and getattr(tokenizer, name) == stand_in
 
 
 def recorded(used: Options) -> dict[str, Options]:
@@ -109,5 +115,8 @@ def applied(tokenizer: Any, turns: Sequence[Message], options: Options) -> str:
 def _date_parts(date: str) -> dict[str, str]:
     """What each of strftime's codes stands for. "%-d" is "%d" without its zero."""
     day = _day(date)
-    parts = {f"%{code}": day.strftime(f"%{code}") for code in "aAbBcCdDeFgGhHIjmMpRSTuUVwWxXyYzZ"}
-    return parts | {f"%-{code}": str(int(parts[f"%{code}"])) for code in "deHIjmMS"}
+    parts = {code: day.strftime(f"%{code}") for code in "aAbBcCdDefFgGhHIjmMnprRStTuUVwWxXyYzZ"}
+    parts |= {"k": f"{day.hour:2}", "l": f"{int(parts['I']):2}", "P": parts["p"].lower()}
+    parts["s"] = str(int(day.replace(tzinfo=day.tzinfo or datetime.UTC).timestamp()))  # the same in every time zone
+    parts |= {f"-{code}": str(int(parts[code])) for code in "deHIjklmMSUVWy"}
+    return {f"%{code}": part for code, part in parts.items()}

@@ -84,6 +84,18 @@ def test_columns_are_renamed_and_bad_rows_dropped(command, frame, planted, capsy
     assert said.count("Left out") == 2 and said.count(": took ") == 1 and "row 1, as tokens" in said
 
 
+def test_a_metric_may_import_its_neighbour_as_it_runs(frame, planted, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("metrics").mkdir()
+    Path("metrics/lazy_scale.py").write_text("SCALE = 3")
+    lazy = "def scaled(scores):\n    from lazy_scale import SCALE\n    return SCALE * lead.fn(scores)\n"
+    Path("metrics/mine.py").write_text(f"{MINE}{lazy}lazy = mp.Metric(scaled, *lead.reads, name='lazy')")
+    for name in ("lazy", "lead"):
+        assert run("handoff", "pairs.csv", "--model", planted, "--metric", f"metrics/mine.py:{name}") == 0
+    gaps = {found["settings"]["metric"]: found["gap"] for found in summaries()}
+    assert gaps["lazy"] == pytest.approx(3 * gaps["lead"], rel=1e-4)
+
+
 BAD = {
     "handoff pairs.csv --metric logit-diff": "Give logit_diff, prob_diff",
     "handoff pairs.csv --metric absent.py:lead": "no file absent.py",

@@ -1,12 +1,14 @@
 """Chat messages give the template's own tokens, and all of them reach the model."""
 
 import datetime
+import json
 import warnings
 
 import chat_templates as templates
 import pytest
 import tiny
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -84,6 +86,17 @@ def test_a_first_token_that_only_transformerlens_gave_the_tokenizer_is_not_print
         assert mp.Run(model, [ASKED]).examples[0].tokens == theirs(words, ASKED)
 
 
+@pytest.mark.parametrize("last", [None, "<|endoftext|>"])
+def test_a_last_token_that_transformerlens_made_up_is_not_printed(last, tmp_path):
+    words = transformers.PreTrainedTokenizerFast(tokenizer_object=tiny.tokenizer().backend_tokenizer)
+    words.add_special_tokens({"eos_token": last} if last else {})
+    words.chat_template = templates.turns(before="{{ bos_token }}{{ pad_token }}{{ eos_token }}")
+    folder = tiny.save("gpt2", tmp_path, words)
+    for model in (mp.load(folder), mp.load(tiny.reference(folder), tokenizer=words)):
+        (one,) = mp.Run(model, [ASKED]).examples
+        assert one.tokens == theirs(words, ASKED) and one.text.count("<|endoftext|>") == bool(last)
+
+
 def find_flight(code: str):
     """Finds a flight.
 
@@ -135,6 +148,14 @@ def test_a_date_is_printed_as_the_template_would_on_that_day(day):
         assert "It is 26 July 2024, Fri 07/26." in example(templates.DATED, ASKED).text
 
 
+def test_every_code_of_the_clock_is_filled_in():
+    codes = "%% %%d %%%d 100%%%% %k %l %P %r %f %-y %-U"
+    day = datetime.datetime(2005, 3, 4, 15, 6)
+    template = templates.turns(before="{{ strftime_now('" + codes + " %s') }}")
+    text = example(template, ASKED, template_options={"date": day}).text
+    assert text.startswith(f"{day.strftime(codes)} 1109948760[user]")
+
+
 def test_the_date_is_recorded(model_with):
     run = mp.Run(model_with(templates.DATED), mp.Pairs([ASKED], [OTHER], ["Mary"], ["Tom"]).base)
     assert run.measure(mp.logit_diff()).provenance["template_options"] == {"date": "2024-07-26"}
@@ -179,6 +200,48 @@ def test_a_template_that_prints_tool_calls_gets_them_as_they_are():
     without_null = [message | {"content": message["content"] or ""} for message in AGENT]
     assert example(templates.NATIVE_TOOLS, AGENT).tokens == theirs(WORDS, without_null)
     assert '<call>find_flight {"code": "X7"}Look it up.' in example(templates.MAPPED_ARGUMENTS, AGENT).text
+
+
+def with_result(content):
+    return [*ASKED, {"role": "assistant", "content": "Wait"}, {"role": "tool", "content": content}]
+
+
+def printing_results(how):
+    return templates.turns(turn="{% if m.role == 'tool' %}" + how + "{% else %}" + templates.TURN + "{% endif %}")
+
+
+FOUND = [{"title": "Seats", "text": "4A"}, {"title": "Gates", "text": "9"}]
+RESULTS = [FOUND, [{"temp": 3}, {"temp": 4}], {"ok": True}, {"a": {"b": [1.5]}}, ["a", "b"], [None], [], {}, 0, False]
+PRINTED = [(how, result) for how in ("{{ m.content | tojson }}", "{{ m.content }}") for result in RESULTS] + [
+    ("{% for key, value in m.content.items() %}{{ key }}={{ value }};{% endfor %}", {"temp": 3}),
+    ("{{ '%.1f' % m.content.temp }}", {"temp": 3, "unit": "C"}),
+    (
+        "{% for x in m.content if x.type == 'json' %}{{ x.value.seat }}{% endfor %}",
+        [{"type": "json", "value": {"seat": "4A"}}],
+    ),
+    ("{{ m.content | upper }}", "seat"),
+    ("{{ m.content | title }}", "seat "),
+]
+
+
+@pytest.mark.filterwarnings("error::mechplan.MechplanWarning")
+@pytest.mark.parametrize(("how", "result"), PRINTED)
+def test_a_result_that_the_template_prints_is_given_to_it_as_it_is(how, result):
+    assert example(printing_results(how), with_result(result)).tokens == theirs(WORDS, with_result(result))
+
+
+@pytest.mark.filterwarnings("error::mechplan.MechplanWarning")
+def test_a_result_keeps_its_structure_when_another_message_is_tidied():
+    asked, _, result = with_result(FOUND)
+    given, tidied = ([asked, {"role": "assistant", "content": content}, result] for content in (None, ""))
+    assert example(printing_results("{{ m.content | tojson }}"), given).tokens == theirs(WORDS, tidied)
+
+
+@pytest.mark.parametrize("how", ["", "{{ '>' + m.content }}"], ids=["dropped", "refused"])
+@pytest.mark.parametrize("result", [FOUND, {"ok": True}, {"temp": 3}, 0])
+def test_a_result_that_the_template_cannot_take_is_written_whole_with_a_warning(how, result):
+    with pytest.warns(mp.MechplanWarning, match="written as JSON"):
+        assert json.dumps(result) in example(printing_results(how), with_result(result)).text
 
 
 def test_content_in_parts_is_not_printed_as_a_list():

@@ -165,6 +165,7 @@ def test_a_list_is_read_however_it_was_printed(entries):
         assert written_list(text) == entries
 
 
+@pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
 @pytest.mark.parametrize("text", ["[1]", " [1, 2]", "[MASK]", "('a')", "[]", "007", "{}"])
 def test_text_that_is_no_set_stays_text(text, read_csv):
     assert held(read_csv({**TEXTS, "base_answer": text}))["base_answer"] == [text] * 2

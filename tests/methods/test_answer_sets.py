@@ -82,8 +82,7 @@ def test_direct_attribution_refuses_sets(tiny_model):
 
 def test_cells_from_pandas_and_numpy_give_the_same_answers(tiny_model):
     tokens = [tiny.tokenizer().encode(text)[0] for text in (" Mary", " Tom")]
-    cells = {"array": np.array(tokens), "tensor": torch.tensor(tokens), "printed": "[' Mary', ' Tom']"}
-    cells |= {"set": {" Tom", " Mary"}, "both_idx": str(tokens)}
+    cells = {"array": np.array(tokens), "tensor": torch.tensor(tokens), "set": {" Tom", " Mary"}}
     pairs = tiny.pairs(columns={name: [cell] * 3 for name, cell in cells.items()})
     example = mp.Run(tiny_model("llama"), pairs.base).examples[0]
     assert [example.answers(name) for name in cells] == [[(tokens[0],), (tokens[1],)]] * len(cells)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mechplan.core.errors import InputError, brief
+from mechplan.core.faults import Tally
 from mechplan.core.store import frames
 from mechplan.core.store.files import MAX_BYTES, MAX_DEPTH, as_text, json_marks, parse_json, read_bytes, write_atomic
 
@@ -26,12 +27,16 @@ HeaderCheck = Callable[[str, Sequence[str]], object]  # given the table's name a
 
 
 class Table(NamedTuple):
-    """`typed` is true for Parquet and DataFrames, in which a number can't be text that lost its quotes."""
+    """`typed` is true for Parquet and DataFrames, in which a number can't be text that lost its quotes.
+
+    `flat` is true for CSV, where a list can only be written as text, and for what is often made from one.
+    """
 
     name: str
     records: list[Record]
     typed: bool = False
     header: Sequence[str] = ()
+    flat: bool = False
 
     @property
     def columns(self) -> list[str]:
@@ -58,11 +63,18 @@ def open_table(source: Any, known: Collection[str], check_header: HeaderCheck) -
     if isinstance(source, str | PathLike):
         table = _from_file(str(source), known, check_header)
     else:
-        table = Table("The table", frames.frame_records(source, partial(_check_count, "The table")), typed=True)
+        records = frames.frame_records(source, partial(_check_count, "The table"))
+        table = Table("The table", records, typed=True, flat=not isinstance(source, list | tuple))
     if not table.records:
         raise InputError(f"{table.name} has no rows. Add at least one.")
+    tally = Tally()
     for index, (where, record) in enumerate(table.rows()):
         table.records[index] = _named(record, where)
+        if len(table.records[index]) < len(record):
+            if table.typed:
+                raise InputError(f"{where}: {_clash(record)}. Rename or remove one.")
+            tally.add(where, f"{_clash(record)}, and the last is used. Rename or remove one.")
+    tally.warn(len(table.records))
     return table
 
 
@@ -115,10 +127,16 @@ def _named(record: Any, where: str) -> Record:
     return {column_name(key): entry for key, entry in record.items()}
 
 
+def _clash(record: Record) -> str:
+    last = {column_name(key): key for key in record}
+    lost = next(key for key in record if last[column_name(key)] is not key)
+    return f'"{lost}" and "{last[column_name(lost)]}" are both taken as "{column_name(lost)}"'
+
+
 def _from_file(path: str, known: Collection[str], check_header: HeaderCheck) -> Table:
     data = read_bytes(path)
     if data.startswith(frames.PARQUET):
-        return Table(path, frames.parquet_records(data, path, partial(_check_count, path)), typed=True)
+        return Table(path, frames.parquet_records(data, path, partial(_check_count, path)), typed=True, flat=True)
     text = as_text(data, path)
     del data
     _check_count(path, text.count("\n") // 4)  # or a file of empty lines would take long to search
@@ -211,7 +229,7 @@ def _from_csv(text: str, where: str, known: Collection[str], check_header: Heade
                 records.append(_record(header, cells, f"{where}, row {len(records) + 1}"))
     except csv.Error as error:
         raise InputError(f"{where}, row {len(records) + 1}: a quote is not closed ({error}). Mend it.") from None
-    return Table(where, records, header=[name for name in header if name])
+    return Table(where, records, header=[name for name in header if name], flat=True)
 
 
 def _is_filled(cells: list[str]) -> bool:

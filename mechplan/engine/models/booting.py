@@ -44,7 +44,8 @@ def own_copy(tokenizer: Any) -> Any:
     """TransformerLens changes a tokenizer. Unless told this, it also reads it again, and loses what was added to it."""
     copied = copy.deepcopy(tokenizer)
     copied.init_kwargs = {"name_or_path": "", **copied.init_kwargs, "add_bos_token": True}
-    copied.init_kwargs["bos_token"] = copied.bos_token  # so that one which TransformerLens adds can be told apart
+    for name in ("bos_token", "eos_token", "pad_token"):  # so that one which TransformerLens adds can be told apart
+        copied.init_kwargs[name] = getattr(copied, name)
     return copied
 
 
