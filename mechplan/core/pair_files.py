@@ -171,6 +171,8 @@ class PairTable:
             ids = renaming(self.layout.taken, self._answers, "_ids")
             fix = f"If it holds token ids, use {ids}" if _is_tokens(written_set(text)) else AS_A_SET
             self._doubt(role, where, f"may be a set, and is scored as text. {fix}")
+        elif self.table.flat and is_surely_set(text.lstrip()):
+            self._doubt(role, where, "starts with a space, so it is scored as text. For a set, take the space off")
         elif self.table.flat and re.fullmatch(r"\[.+[,\s].+\]", text, re.DOTALL):
             words = "looks like a list, but its entries lack quotes, so it is scored as one answer"
             self._doubt(role, where, f"{words}. {AS_A_SET}")

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import warnings
 
 import numpy as np
 import pandas as pd
@@ -78,9 +77,8 @@ def test_an_empty_set_is_refused(csv):
 @pytest.mark.parametrize("text", ["[293]", "(290, 291)", "{' Tom'}", " ['a', 'b']"])
 def test_an_answer_that_may_be_text_stays_so(text, csv):
     path = csv(base_answer=text)
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(mp.MechplanWarning, match="base_answer=base_answer_text.*2 of the 2 rows"):
         assert scored(mp.Pairs.read(path)) == tokens([text], [text])
-    assert ["base_answer=base_answer_text" in str(one.message) for one in caught] == [True] * (text[0] != " ")
 
 
 def test_a_column_or_a_cell_can_say_that_it_is_text(csv, capsys):
