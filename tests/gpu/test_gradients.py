@@ -122,7 +122,7 @@ def test_one_batch_finishes_many_pieces_and_skips_those_that_are_saved(gpu_model
     for path in tmp_path.glob("pieces/*-[13].safetensors"):
         path.unlink()
     again = METHODS["edges"](gpu_model("llama"), ragged.pairs(56), out=tmp_path, runtime=ROOMY)
-    assert sizes == [56, 1, 16 + 8]  # one saved pair is spot-checked
+    assert sizes == [56, 4, 16 + 8]  # a few saved pairs are spot-checked
     np.testing.assert_allclose(again, first, atol=1e-4)
 
 

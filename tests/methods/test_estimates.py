@@ -89,7 +89,7 @@ def test_a_slow_piece_is_resumed_from_its_draft(tiny_model, tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         nodes(model, pairs, runtime=SMALL, out=tmp_path)
     assert nodes(model, pairs, runtime=SMALL, out=tmp_path).values.equals(expected.values)
-    assert batches == [1] * 22  # only the one that was stopped ran twice, and the one that was spot-checked
+    assert batches == [1] * 24  # only the one that was stopped ran twice, and the three that were spot-checked
     assert len(list(tmp_path.glob("pieces/*"))) == 2
 
 

@@ -67,9 +67,9 @@ Works = Sequence[tuple[OnPairs, Sequence[Filling]]]
 
 
 def check(session: Session, works: Works, folder: Folder, label: str) -> None:
-    """Spot-check a saved pair, of the last work that has any."""
-    saved = ((work, *row) for work, pieces in works[::-1] for piece in pieces for row in piece.rows().items())
-    trials = (({"figures": row}, {"figures": list(work([pair]))[0][1][0]}) for work, pair, row in saved)
+    """Spot-check a few saved pairs, of the last work that has any."""
+    saved = ((work, dict(row for piece in pieces for row in piece.rows().items())) for work, pieces in works[::-1])
+    trials = (trial for work, rows in saved for trial in spot_check.on_pairs(work, rows))
     spot_check.of_items(session, trials, folder, label)
 
 
