@@ -6,6 +6,7 @@ import logging
 import shutil
 import sys
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from random import Random
@@ -22,7 +23,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import mechplan as mp
+from mechplan.core.store.fingerprint import fingerprint
+from mechplan.core.store.folder import Folder
 from mechplan.engine import spot_check
+from mechplan.engine.models.identity import released_identity
 from mechplan.methods.analysis import analysis
 from mechplan.studies.memory.features import Features
 
@@ -289,6 +293,31 @@ def test_what_no_digest_sees_is_caught_by_the_spot_check(work, tiny_model, tmp_p
     assert mp.Result.load(tmp_path / "run").values.equals(first.values)
 
 
+@pytest.mark.parametrize("work", [mp.patch_heads, partial(mp.attribute_heads, method="patching")])
+@pytest.mark.parametrize("changed", [set(range(12)) - {5}, range(1, 11)], ids=["all but one", "the middle"])
+def test_the_spot_check_catches_a_change_to_some_examples(work, changed, tiny_model, tmp_path):
+    ragged, file = tiny.ragged_pairs(12), tmp_path / "weights.json"
+    prompts = ([row.content for row in side.rows] for side in (ragged.base, ragged.donor))
+    pairs = mp.Pairs(*prompts, columns={"row": range(12)})
+    metric = mp.Metric(lambda x, row: x[-1, 289] * json.loads(file.read_text())[row], mp.logits(), mp.column("row"))
+    call = partial(work, tiny_model("llama"), pairs, metric=metric, out=tmp_path / "run")
+    file.write_text(json.dumps([1] * 12))
+    assert call().values.equals(call().values)
+    file.write_text(json.dumps([-3 if row in changed else 1 for row in range(12)]))
+    with pytest.raises(mp.InputError, match="different run: .*was saved"):
+        call()
+
+
+def test_only_a_choice_gets_another_trial_in_float32(tiny_model):
+    session = mp.Run(tiny_model("llama"), PAIRS.base).session
+    item = {"text": "a", "score": np.array([1.0])}
+    tipped, moved = {"text": "b", "score": np.array([2.0])}, {"text": "a", "score": np.array([2.0])}
+    spot_check.of_items(session, [(item, tipped), (item, item)], Folder(), "Samples")
+    for trials in ([(item, moved), (item, item)], [(item, tipped)] * 6):
+        with pytest.raises(mp.InputError, match="comes out differently"):
+            spot_check.of_items(session, trials, Folder(), "Samples")
+
+
 def test_two_functions_within_one_analysis_have_their_own_pieces(tiny_model, tmp_path, by_identity_alone):
     model = tiny_model("llama")
     with analysis("own", model, [], {}, tmp_path) as work:
@@ -371,3 +400,29 @@ def test_a_released_folder_is_spot_checked_and_then_gains_the_full_identity(case
         with writer[0].blocks[1].mlp.register_forward_hook(doubled), pytest.raises(mp.InputError, match=found):
             released.CALLS[case](*writer)  # that release knew nothing of PyTorch's hooks
         released.CALLS[case](*writer)
+
+
+def as_version_1(folder, run, metric):
+    """The record that the first release wrote for a measurement."""
+    model = released_identity(run.session.adapter)
+    parts = {"model": model, "prompts": run.examples, "edits": [run], "metric": metric, "seed": 0}
+    record = {"format_version": 1, "identity": {name: fingerprint([part]) for name, part in parts.items()}}
+    (folder / "run.json").write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize("factor", [1 + 2e-7, 3])
+@pytest.mark.parametrize("constant", [lambda x: x, lambda x: float(x.mean())], ids=["vector", "number"])
+def test_a_released_folder_with_another_mean_is_computed_again(constant, factor, tiny_model, tmp_path, capsys):
+    base, site, metric = mp.Run(tiny_model("llama"), PAIRS.base), mp.mlp_out(1, -1), mp.logit_diff()
+    mean = constant(base.mean(site))
+    before, now = (base.edit(mp.patch(site, one)) for one in (mean, mean * factor))
+    first, pieces = before.measure(metric, out=tmp_path), saved(tmp_path)
+    as_version_1(tmp_path, before, metric)
+    with pytest.raises(mp.InputError, match=r"not the same: edits\)"):
+        base.edit(mp.patch(site, 0.5)).measure(metric, out=tmp_path)
+    with pytest.raises(mp.InputError, match=r"not the same: edits, metric\)"):
+        now.measure(mp.prob_diff(), out=tmp_path)
+    np.testing.assert_allclose(now.measure(metric, out=tmp_path).values, now.measure(metric).values, atol=1e-6)
+    assert "computed again: version 0.1.0 knew the edits by every bit" in capsys.readouterr().err
+    assert saved(tmp_path / "version-0.1.0") == pieces
+    assert mp.Result.load(tmp_path / "version-0.1.0").values.equals(first.values)

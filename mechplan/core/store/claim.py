@@ -85,7 +85,7 @@ class Claim:
         self._provisional &= not upgrade
         if not self._provisional:
             with self._turn:
-                self._record["scratch"] = sorted({*self._record["scratch"], *self.snapshot.scratch()})
+                self._record |= self.snapshot.with_scratch(self._record)
             self._write(outputs)
 
     def _write(self, outputs: list[str] | None) -> None:
@@ -93,11 +93,11 @@ class Claim:
         write_json(self.folder / "run.json", {**self._record, "outputs": outputs}, indent=None)
 
     def _still_held(self, record: dict[str, Any], identity: Identity) -> dict[str, Any] | None:
-        """A version 1 record, unless its work was on other tokens and has been set aside."""
+        """A version 1 record, unless its work has been set aside, to be computed again."""
         held = record["identity"]
         differing = {name: identity.get(name) for name in _released_differences(record, identity)}
-        if differing and corrected.has_other_tokens(self.folder, held, differing):
-            corrected.set_aside(self.folder, OUTPUTS)
+        if differing and (why := corrected.reason(self.folder, held, differing)):
+            corrected.set_aside(self.folder, _outputs(self.folder), why)
             return None
         self._refuse(list(differing))
         return record

@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module, util
 from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, Literal
 
 # They run models. Their code is known by name, so that a saved run outlives an upgrade.
 FRAMEWORKS = frozenset({"accelerate", "mechplan", "numpy", "torch", "transformer_lens", "transformers"})
@@ -20,7 +20,10 @@ _STANDARD = sysconfig.get_path("stdlib")
 _WRITES = frozenset({"add", "append", "appendleft", "extend", "insert", "update"})
 _GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
-_UNREAD = object()
+_LOOKUPS = ("get", "pop", "setdefault")
+_HARMLESS = ("COPY_FREE_VARS", "LOAD_CONST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_SMALL_INT", "RESUME", "RETURN_")
+
+Use = Literal["read", "look up", "write"]
 
 
 def home(thing: Any) -> str:
@@ -79,20 +82,37 @@ def defaults(fn: FunctionType) -> dict[str, Any]:
 
 def variables(fn: FunctionType) -> dict[str, Any]:
     """What a function reads from outside itself, under the names that it uses, such as `helpers.scale`."""
+    read = {name: value for name, value, use in _uses(fn) if use != "write"}
+    return read | (_imported(fn) if is_users(fn) else {})
+
+
+def only_looked_up(fn: FunctionType) -> set[str]:
+    """The dicts among the `variables` that are only ever asked about one key."""
+    uses = list(_uses(fn))
+    return {name for name, _, use in uses if use == "look up"} - {name for name, _, use in uses if use == "read"}
+
+
+def is_constant(factory: Any) -> bool:
+    """Whether it is safe to call, as `float` and `lambda: 0.5` are."""
+    if not isinstance(factory, FunctionType):
+        return any(factory is kind for kind in (bool, dict, float, int, list, set, str, tuple))
+    needs = factory.__code__.co_argcount + factory.__code__.co_kwonlyargcount - len(defaults(factory))
+    steps = list(dis.get_instructions(factory))
+    named = {step.argval for step in steps if step.opname in (*_GLOBALS, "LOAD_DEREF")}
+    return not needs and all(step.opname.startswith(_HARMLESS) for step in steps) and named <= variables(factory).keys()
+
+
+def _uses(fn: FunctionType) -> Iterator[tuple[str, Any, Use]]:
     closed = {}
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet assigned
             closed[name] = cell.cell_contents
     shared = fn.__globals__ if is_users(fn) else {}
-    found = {}
     for steps in _bodies(fn.__code__):
         for number, step in enumerate(steps):
             scope = shared if step.opname in _GLOBALS else closed if step.opname == "LOAD_DEREF" else {}
             if scope and step.argval in scope:
-                name, value = _followed(step.argval, scope[step.argval], steps[number + 1 :])
-                found[name] = value
-    read = {name: value for name, value in found.items() if value is not _UNREAD}
-    return read | (_imported(fn) if shared else {})
+                yield _followed(step.argval, scope[step.argval], steps[number + 1 :])
 
 
 def _bodies(code: CodeType) -> Iterator[list[dis.Instruction]]:
@@ -102,17 +122,36 @@ def _bodies(code: CodeType) -> Iterator[list[dis.Instruction]]:
             yield from _bodies(constant)
 
 
-def _followed(name: str, value: Any, steps: Sequence[dis.Instruction]) -> tuple[str, Any]:
-    """Of `settings.scale`, the scale alone. Of `seen.append`, nothing."""
-    for step in steps:
+def _followed(name: str, value: Any, steps: Sequence[dis.Instruction]) -> tuple[str, Any, Use]:
+    """Of `settings.scale`, the scale alone. `seen.append` only writes."""
+    for number, step in enumerate(steps):
         adds = step.opname in _ATTRIBUTES and step.argval in _WRITES and isinstance(value, list | set | dict | deque)
         if adds or step.opname == "STORE_ATTR":
-            return f"{name}.{step.argval}", _UNREAD
+            return name, value, "write"
         if step.opname not in _ATTRIBUTES or not _holds(value, step.argval):
-            break
+            plain = isinstance(value, dict) and not is_users(value)
+            return name, value, _use_of_dict(steps[number:]) if plain else "read"
         name = f"{name}.{step.argval}"
         value = vars(value)[step.argval]
-    return name, value
+    return name, value, "read"
+
+
+def _use_of_dict(steps: Sequence[dis.Instruction]) -> Use:
+    """By the step that takes the dict off the stack. In any doubt, it is read."""
+    if steps[0].opname == "CONTAINS_OP" or (steps[0].opname in _ATTRIBUTES and steps[0].argval in _LOOKUPS):
+        return "look up"
+    above = 0
+    for step in steps:
+        if step.opname == "SWAP" or step.opcode in dis.hasjrel:
+            break
+        if above == 1 and step.opname == "STORE_SUBSCR":
+            return "write"
+        if above == 1 and (step.opname == "BINARY_SUBSCR" or (step.opname, step.argrepr) == ("BINARY_OP", "[]")):
+            return "look up"
+        above += dis.stack_effect(step.opcode, step.arg)
+        if above <= 0 or step.opname.startswith("UNPACK"):
+            break
+    return "read"
 
 
 def _holds(value: Any, name: str) -> bool:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection
 from enum import Enum
 from types import FunctionType, MethodType
 from typing import Any
@@ -19,18 +20,14 @@ from torch import Tensor, nn
 from mechplan.core.store.fingerprint import SIMPLE
 from mechplan.core.store.identity import code, networks, parts
 from mechplan.core.store.identity.checksum import SMALL, checksums
-from mechplan.core.store.identity.outline import Outline
-from mechplan.core.store.identity.parts import Parts
+from mechplan.core.store.identity.comparison import DEFAULT, LABEL, LENGTH, LOOSE, ORDER, Nodes
+from mechplan.core.store.identity.outline import Outline, in_full
+from mechplan.core.store.identity.parts import Parts, Unordered
 from mechplan.core.store.identity.vectors import Vectors
 
-LABEL = "@"
-LOOSE = "?"
-LENGTH = "#"
-MOST_ENTRIES = 64  # a longer list or dict is a leaf
+MOST_ENTRIES = 64
 MOST_DEPTH = 100
 _DEVICE = re.compile(r"(cpu|cuda|mps|xpu)(:\d+)?")
-
-Nodes = dict[str, dict[str, str]]
 
 
 class Description:
@@ -40,13 +37,14 @@ class Description:
         self.nodes: Nodes = {}
         self._weights: dict[int, tuple[Tensor, str]] = earlier._weights if earlier else {}
         self._seen: dict[int, tuple[Any, str]] = {}
+        self._long: set[str] = set()
         self._depth = 0
 
     def of(self, value: Any) -> str:
         if isinstance(value, torch.device) or (isinstance(value, str) and _DEVICE.fullmatch(value)):
             return _digest("a device")  # a run may move
-        if isinstance(value, SIMPLE):
-            return _digest(repr(value.item() if isinstance(value, np.generic) else value))
+        if type(value) in SIMPLE or (isinstance(value, SIMPLE) and not code.is_users(value)):
+            return _digest(in_full(value))
         if id(value) not in self._seen:
             self._seen[id(value)] = value, _digest("a cycle")
             self._depth += 1
@@ -64,7 +62,9 @@ class Description:
         if isinstance(value, nn.Module):
             return self._of_network(value)
         if isinstance(value, Enum):
-            return self.of([type(value).__name__, value.name, value.value])
+            return self._node(parts.of_member(value))
+        if isinstance(value, Unordered):
+            return self._of_dict(value.entries, ordered=False)
         if isinstance(value, dict | list | tuple | set | frozenset) and not code.is_users(value):
             return self._of_container(value)
         if code.package(value) == "mechplan" and not isinstance(value, MethodType):
@@ -92,10 +92,26 @@ class Description:
         if isinstance(value, set | frozenset):
             return _digest(f"a set of {sorted(map(self.of, value))}")
         if isinstance(value, dict):
-            entries = {f"[{self._key(key)}]": entry for key, entry in list(value.items())}
-        else:
-            entries = {LENGTH: len(value), **{f"[{index}]": entry for index, entry in enumerate(value)}}
-        return self._node(Parts(entries), filed=len(value) <= MOST_ENTRIES)
+            return self._of_dict(value, ordered=True)
+        return self._of_entries({f"[{index}]": entry for index, entry in enumerate(value)}, {LENGTH: len(value)})
+
+    def _of_dict(self, value: dict[Any, Any], ordered: bool) -> str:
+        entries = {f"[{self._key(key)}]": entry for key, entry in list(value.items())}
+        notes: dict[str, Any] = {}
+        if not ordered:
+            entries = {key: entries[key] for key in sorted(entries)}
+        elif list(entries) != sorted(entries):
+            notes[ORDER] = "".join(entries)
+        if isinstance(value, defaultdict):
+            notes[".default_factory"] = value.default_factory
+            notes[DEFAULT] = value.default_factory() if code.is_constant(value.default_factory) else ...  # type: ignore[misc]
+        return self._of_entries(entries, notes)
+
+    def _of_entries(self, entries: dict[str, Any], notes: dict[str, Any]) -> str:
+        digest = self._node(Parts(notes | entries))
+        if len(entries) > MOST_ENTRIES:
+            self._long.add(digest)
+        return digest
 
     def _key(self, key: Any) -> str:
         return repr(key) if isinstance(key, str | int) and len(repr(key)) <= 40 else self.of(key)
@@ -104,21 +120,15 @@ class Description:
         model = None if isinstance(value, type | FunctionType) else getattr(type(value), "model", None) and value.model
         return self._node(Parts({**outlined(value, Vectors()), ".model": model}))
 
-    def _node(self, named: Parts, filed: bool = True) -> str:
+    def _node(self, named: Parts) -> str:
         node = {name: self.of(part) for name, part in named.items()} | ({LOOSE: ""} if named.loose else {})
         digest = _digest(repr(sorted(node.items())))
-        if filed:
-            self.nodes.setdefault(digest, node | ({LABEL: named.label} if named.label else {}))
+        self.nodes.setdefault(digest, node | ({LABEL: named.label} if named.label else {}))
         return digest
 
-    def reached_from(self, roots: Iterable[str]) -> Nodes:
-        found: Nodes = {}
-        waiting = list(roots)
-        while waiting:
-            if (digest := waiting.pop()) in self.nodes and digest not in found:
-                found[digest] = self.nodes[digest]
-                waiting += found[digest].values()
-        return found
+    def nodes_but_long(self, wanted: Collection[str] = ()) -> Nodes:
+        """What is worth recording: a long list or dict is a leaf, unless it is `wanted`."""
+        return {digest: node for digest, node in self.nodes.items() if digest not in self._long or digest in wanted}
 
 
 def outlined(value: Any, vectors: Vectors) -> Parts:
@@ -132,37 +142,3 @@ def outlined(value: Any, vectors: Vectors) -> Parts:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:20]
-
-
-class Comparison:
-    """Where two descriptions differ, but for the paths that are `ignored`."""
-
-    def __init__(self, before: Mapping[str, Any], after: Mapping[str, Any], ignored: Collection[str] = ()):
-        self.before = before
-        self.after = after
-        self.ignored = ignored
-        self._done: set[tuple[str, str, str]] = set()
-
-    def changes(self, old: str, new: str | None, path: str) -> Iterator[str]:
-        if old == new or path in self.ignored:
-            return
-        if (
-            new is None
-            or old not in self.before
-            or new not in self.after
-            or self.before[old].get(LENGTH) != self.after[new].get(LENGTH)
-        ):
-            yield path
-        elif (visit := (old, new, self.after[new].get(LABEL, path))) not in self._done:
-            self._done.add(visit)
-            yield from self._within(self.before[old], self.after[new], visit[2])
-
-    def _within(self, old: Mapping[str, str], new: Mapping[str, str], path: str) -> Iterator[str]:
-        for name in {**old, **new}:
-            if name in (LABEL, LOOSE):
-                continue
-            if name in old and name in new:
-                yield from self.changes(old[name], new[name], path + name)
-            elif LOOSE not in old:
-                where = path + ("'s keys" if name.startswith("[") else name)
-                yield from [] if where in self.ignored else [where]

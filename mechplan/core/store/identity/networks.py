@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mechplan.core.store.identity import code
-from mechplan.core.store.identity.parts import Parts, dotted
+from mechplan.core.store.identity.parts import Parts, Unordered, dotted
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _PLUMBING = ("accelerate", "transformer_lens", "transformers")  # they hook and wrap modules for their own ends
@@ -125,13 +125,20 @@ def _kept(module: nn.Module, own: Mapping[str, Any]) -> dict[str, Any]:
     library = code.package(module)
     private_too = library not in code.FRAMEWORKS
     return {
-        name: value
+        name: _unordered(value)
         for name, value in own.items()
         if name not in IDLE
         and (private_too or not name.startswith("_") or isinstance(value, float))
         and (library != "transformer_lens" if isinstance(value, Tensor) else _is_setting(value))
         and not _follows_length(module, name)
     }
+
+
+def _unordered(setting: Any) -> Any:
+    """A library's dicts come in whatever order a file or a version of it gives them."""
+    if isinstance(setting, dict) and not code.is_users(setting):
+        return Unordered({key: _unordered(value) for key, value in setting.items()})
+    return list(map(_unordered, setting)) if type(setting) in (list, tuple) else setting
 
 
 def _is_setting(value: Any) -> bool:
@@ -148,5 +155,5 @@ def is_configuration(value: Any) -> bool:
 
 def of_configuration(config: Any) -> Parts:
     named = {name: value for name, value in vars(config).items() if not name.startswith(("_", "mechplan_"))}
-    kept = {name: value for name, value in named.items() if name not in IDLE and _is_setting(value)}
+    kept = {name: _unordered(value) for name, value in named.items() if name not in IDLE and _is_setting(value)}
     return Parts(dotted(kept), type(config).__name__, loose=True)

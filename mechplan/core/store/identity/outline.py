@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -17,7 +18,7 @@ from mechplan.core.store.identity.vectors import Vectors
 
 
 class Outline(Digests):
-    """`foreign` lists what the blanks stand for. With no blanks, the digest is the `fingerprint`."""
+    """`foreign` lists what the blanks stand for."""
 
     def __init__(self, vectors: Vectors):
         super().__init__()
@@ -25,7 +26,9 @@ class Outline(Digests):
         self.foreign: list[Any] = []
 
     def of(self, value: Any) -> str:
-        if not isinstance(value, SIMPLE) and id(value) not in self.seen:
+        if isinstance(value, SIMPLE):
+            return in_full(value)
+        if id(value) not in self.seen:
             if is_foreign(value):
                 self.seen[id(value)] = value, f"blank {len(self.foreign)}"
                 self.foreign.append(value)
@@ -39,6 +42,12 @@ class Outline(Digests):
                 self._meet_vectors(source)
             elif isinstance(source, Tensor) and id(source) not in self.seen:
                 self.seen[id(source)] = source, self.vectors.known_as(source, super().of(source))
+
+
+def in_full(simple: Any) -> str:
+    if isinstance(simple, re.Pattern):  # its repr is cut short
+        return f"re.compile({simple.pattern!r}, {simple.flags})"
+    return repr(simple.item() if isinstance(simple, np.generic) else simple)
 
 
 def is_foreign(value: Any) -> bool:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from types import BuiltinMethodType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from mechplan.core.store.fingerprint import SIMPLE
 from mechplan.core.store.identity import code
 
 # Their objects carry words out, or hold what differs in every process.
@@ -19,6 +22,7 @@ OUTLETS = (
     *("threading", "torch.utils.tensorboard", "tqdm", "unittest", "wandb"),
 )
 _OUTLETS = tuple(f"{name}." for name in OUTLETS)
+_LABELS = ("attrs", "columns", "coords", "dims", "index", "name", "names")
 
 
 class Parts(dict[str, Any]):
@@ -28,6 +32,13 @@ class Parts(dict[str, Any]):
         super().__init__(parts)
         self.label = label
         self.loose = loose
+
+
+@dataclass(frozen=True)
+class Unordered:
+    """A dict whose order decides nothing. One that was built from a set has another in every process."""
+
+    entries: dict[Any, Any]
 
 
 def dotted(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,12 +73,24 @@ def _label(thing: Any) -> str:
 def _of_function(fn: FunctionType) -> Parts:
     if not code.is_known_by_name(fn):
         own = {name: value for name, value in vars(fn).items() if not name.startswith("__")}
-        named = {"its code": code.instructions(fn.__code__), **code.defaults(fn), **own, **code.variables(fn)}
+        named = {"its code": code.instructions(fn.__code__), **code.defaults(fn), **own, **_variables(fn)}
+    elif hasattr(fn, "dispatch") and hasattr(fn, "registry"):  # functools.singledispatch
+        return Parts({".registry": Unordered(dict(fn.registry))})
     elif hasattr(fn, "__wrapped__"):
         return Parts({"": fn.__wrapped__})
     else:
         named = {"its name": fn.__qualname__, **code.variables(fn)}
     return Parts({f": {name}": value for name, value in named.items()}, f"{_label(fn)}()")
+
+
+def _variables(fn: FunctionType) -> dict[str, Any]:
+    looked_up = code.only_looked_up(fn)
+    return {name: Unordered(value) if name in looked_up else value for name, value in code.variables(fn).items()}
+
+
+def of_member(member: Enum) -> Parts:
+    own = {name: value for name, value in vars(member).items() if not (name.startswith("_") and name.endswith("_"))}
+    return Parts({".name": member.name, ".value": member.value, "'s class": type(member), **dotted(own)})
 
 
 def _of_class(cls: type) -> Parts:
@@ -79,18 +102,19 @@ def _of_class(cls: type) -> Parts:
 
 def _is_member(name: str, value: Any) -> bool:
     """Python keeps its own notes under names such as `__doc__`."""
+    if name == "_value2member_map_":  # an Enum's cache
+        return False
     return not name.startswith("__") or (inspect.isroutine(value) and name not in ("__repr__", "__annotate_func__"))
 
 
 def _of_object(value: Any) -> Parts:
     kind = {"'s class": type(value)}
     if code.is_users(value):
-        return Parts(kind | dotted(fields(value)) | _entries(value))
+        return Parts(kind | dotted(fields(value)) | _entries(value) | _as_built_in(value))
     if f"{code.home(value)}.".startswith(_OUTLETS):
         return Parts({"": "an outlet"})
     if hasattr(type(value), "to_numpy"):
-        labels = {name: list(getattr(value, name)) for name in ("index", "columns") if hasattr(type(value), name)}
-        return Parts({"": value.to_numpy(), **dotted(labels)} if hasattr(value, "iloc") else {"": value.to_numpy()})
+        return Parts({"": value.to_numpy(), **dotted(_labels(value))})
     if hasattr(type(value), "get_vocab"):  # a tokenizer, whose settings change as it is used
         return Parts({"": len(value.get_vocab()) if not hasattr(value, "__len__") else len(value)})
     if entries := _entries(value):
@@ -102,7 +126,23 @@ def _of_object(value: Any) -> Parts:
     return Parts(kind | dotted(public))
 
 
+def _as_built_in(value: Any) -> dict[str, Any]:
+    """The number or the text that an object of a user's subclass is."""
+    return {"": repr(value)} if isinstance(value, SIMPLE) else {}
+
+
+def _labels(array: Any) -> dict[str, Any]:
+    """What `to_numpy` leaves out of a table or a labelled array."""
+    found = {name: getattr(array, name) for name in _LABELS if hasattr(type(array), name)}
+    labels = {name: label for name, label in found.items() if not callable(label)}
+    if "coords" in labels:  # each has coordinates of its own, without end
+        labels["coords"] = Unordered({name: [one.dims, one.to_numpy()] for name, one in array.coords.items()})
+    return labels
+
+
 def _entries(value: Any) -> dict[str, Any]:
+    if isinstance(value, defaultdict):
+        return {"'s entries": defaultdict(value.default_factory, value)}
     if isinstance(value, Mapping):
         return {"'s entries": dict(value)}
     if isinstance(value, set | frozenset):

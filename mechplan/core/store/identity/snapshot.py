@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from mechplan.core.store.fingerprint import fingerprint
-from mechplan.core.store.identity.description import Comparison, Description, outlined
+from mechplan.core.store.identity.comparison import Comparison, reached_from
+from mechplan.core.store.identity.description import Description, outlined
 from mechplan.core.store.identity.outline import Outline
 from mechplan.core.store.identity.parts import Parts
 from mechplan.core.store.identity.vectors import Vectors
@@ -28,7 +29,7 @@ class Snapshot:
         self.digests = {name: self._description.of(part) for name, part in self._parts.items()}
 
     def record(self) -> dict[str, Any]:
-        nodes = self._description.reached_from(self.digests.values())
+        nodes = reached_from(self.digests.values(), self._description.nodes_but_long())
         return {"identity": self.digests, "parts": nodes, "vectors": self._vectors.sketches}
 
     def name(self, value: Any) -> str:
@@ -48,12 +49,18 @@ class Snapshot:
                 found.append(_in_words(name, paths))
         return found
 
-    def scratch(self) -> set[str]:
-        """What has changed since the call began. The user's functions did that themselves, as with a count of calls."""
+    def with_scratch(self, record: Mapping[str, Any]) -> dict[str, Any]:
+        """Adds what has changed since the call began. The user's functions did that, as with a count of calls."""
         now = Description(self._description)
         digests = {name: now.of(part) for name, part in self._parts.items()}
         comparison = Comparison(self._description.nodes, now.nodes)
-        return {path for name in digests for path in comparison.changes(self.digests[name], digests[name], name)}
+        paths = {path for name in digests for path in comparison.changes(self.digests[name], digests[name], name)}
+        # A long table that has scratch entries is recorded entry by entry, so that its others still count.
+        nodes = self._description.nodes_but_long(comparison.entered) | record["parts"]
+        return {
+            "scratch": sorted({*record["scratch"], *paths}),
+            "parts": reached_from(record["identity"].values(), nodes),
+        }
 
 
 def _in_words(name: str, paths: set[str]) -> str:
