@@ -33,6 +33,7 @@ SHARE = 8  # one cell in so many, at most
 NUDGES = 4
 LEAST_NUDGE = 2**-17  # another device's float32 differs by more than the last bit
 MARGIN = 4  # times the most that a nudge does
+LEAST_SIZE = 0.01  # a difference such as KL may be near 0, and still carry the rounding of what was subtracted
 MOST_TRIALS = 6
 FEWEST_COARSE_TRIALS = 4
 
@@ -157,7 +158,7 @@ def _agree(saved: Mapping[str, Any], fresh: Mapping[str, Any], tolerance: float)
         if new.dtype.kind == old.dtype.kind == "f" and new.shape == old.shape:
             both = np.isfinite(old) | np.isfinite(new)
             error += np.square(new[both].astype(float) - old[both]).sum()
-            size += np.square(old[both].astype(float)).sum()
+            size += np.square(np.maximum(np.abs(old[both].astype(float)), LEAST_SIZE)).sum()
         elif not np.array_equal(old, new):
             return False
     return bool(error <= tolerance**2 * size)
