@@ -45,7 +45,7 @@ GEMMA_27B = Real("Gemma-3-27B", 62, 32, 413e6, 5376 * 262208, "bfloat16")
 SIZES = {
     GPT2: {"heads": (8, 64, 256), "residual": (8, 64, 256), "paths": (8, 64, 256)},
     GEMMA_2B: {"heads": (8, 64, 256), "residual": (8, 64), "paths": (8, 64)},
-    GEMMA_27B: {"heads": (8, 32), "residual": (8,), "paths": (8,)},
+    GEMMA_27B: {"heads": (8,), "residual": (8,), "paths": (8,)},
 }
 NOTES = [
     Line(
@@ -71,6 +71,8 @@ def run(quick: bool) -> Iterator[Line]:
     paths = [str(SCRIPTS), str(SCRIPTS.parent / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     # With one thread, none of the device's work is hidden from this thread's clock.
     settings = {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"}
+    # PyTorch keeps a GPU's freed memory. Handing the pretend one's back to the system would count as host time.
+    settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
     with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:
             yield Line(*json.loads(line))
