@@ -172,6 +172,11 @@ def run(case):
         assert command(*COMMANDS[case].split(), "--device", "cpu") == 0
 
 
+def saved(folder):
+    """Each piece's content, and when it was written."""
+    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in Path(folder).glob("pieces/*")}
+
+
 def command(*arguments):
     """A command's exit code."""
     try:

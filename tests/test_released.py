@@ -15,6 +15,7 @@ import pandas as pd
 import pytest
 import released
 import safetensors.numpy
+from released import saved as pieces
 from safetensors import safe_open
 
 import mechplan as mp
@@ -68,10 +69,6 @@ def resume(archive, folder):
     (folder / "summary.json").unlink(missing_ok=True)  # or the released figures could pass for new ones
     released.run(archive.stem)
     assert list(Path("runs").iterdir()) == [folder]
-
-
-def pieces(folder):
-    return {path.name: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.glob("pieces/*")}
 
 
 def result_files(folder):
