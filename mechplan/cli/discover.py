@@ -49,7 +49,7 @@ def discover(
     used = used or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=outline, prepend_bos=prepend_bos)
     base, donor = task.checked_runs(outline, used)
     check_equal_lengths(base, donor)
-    checked_halves(base, donor, seed)
+    checked_halves(base, seed)
     loaded = options.load(loading)
     scoring = task.start(loaded, used, runtime)
     report = mp.discover_circuit(

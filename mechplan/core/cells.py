@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from mechplan.core.stats import Bootstrap, Estimate, mean_ratio
+from mechplan.core.errors import InputError
+from mechplan.core.intervals import Intervals, is_binary
+from mechplan.core.stats import Estimate, divide, mean_ratio, nanmean
 
 if TYPE_CHECKING:
     from mechplan.core.result import Result
 
 SLICE_VALUES = 2**16
-BOOTSTRAPPED_CELLS = 1024  # at a time, each with all its draws
 
 Cells = Int[np.ndarray, "cell"]  # numbered in the order of the flattened axes
 
 
+class Strongest(NamedTuple):
+    labels: dict[str, np.ndarray]  # on each axis
+    figures: Estimate
+    clear: Bool[np.ndarray, "cell"]
+
+
+def intervals_of(result: Result) -> Intervals:
+    facts = result.provenance
+    count = result.values.sizes["example"]
+    groups = facts.get("groups")
+    if groups is not None and len(groups) != count:
+        raise InputError(f'The result has {count} examples, and provenance["groups"] {len(groups)}. Give one for each.')
+    return Intervals(count if groups is None else groups, facts.get("seed", 0))
+
+
 def effects(result: Result) -> Float[np.ndarray, "cell"]:
     gaps = _gaps(result)
-    found = np.empty(result.values.size // len(gaps))
-    step = max(1, SLICE_VALUES // len(gaps))
-    for first in range(0, len(found), step):
-        some = np.arange(first, min(first + step, len(found)))
-        found[some] = mean_ratio(_changes(result, some), gaps)
-    return found
+    return np.concatenate([mean_ratio(_changes(result, some), gaps) for some in _slices(result)])
 
 
 def estimates(result: Result) -> Estimate:
@@ -34,19 +47,43 @@ def estimates(result: Result) -> Estimate:
     sizes = effects(result)
     measured = np.flatnonzero(~np.isnan(sizes))
     found = np.full((3, len(sizes)), np.nan)
-    found[:, measured] = _bootstrapped(result, measured)
+    found[:, measured] = _estimates(result, measured)
     return Estimate(*found)
 
 
-def strongest(result: Result, count: int) -> tuple[dict[str, np.ndarray], Estimate]:
-    """The measured cells whose effects are largest in size, in order: their labels on each axis, and their figures."""
+def strongest(result: Result, count: int) -> Strongest:
+    """The measured cells whose effects are largest in size, in order."""
     sizes = np.abs(effects(result))
     cells = np.flatnonzero(np.isfinite(sizes))
     if len(cells) > count:
         cells = cells[sizes[cells] >= np.partition(sizes[cells], -count)[-count]]
     cells = cells[np.argsort(-sizes[cells], kind="stable")[:count]]
     places = zip(result.values.dims[:-1], _places(result, cells), strict=True)
-    return {str(name): result.values[name].values[place] for name, place in places}, _bootstrapped(result, cells)
+    labels = {str(name): result.values[name].values[place] for name, place in places}
+    return Strongest(labels, _estimates(result, cells), clear(result, cells))
+
+
+def clear(result: Result, cells: Cells) -> Bool[np.ndarray, "cell"]:
+    """Which of these cells clear a band that holds for all of the result's at once."""
+    if not len(cells) or not _zero_is_no_effect(result):
+        return np.zeros(len(cells), dtype=bool)
+    intervals = intervals_of(result)
+    band = intervals.band(_changes(result, some) for some in _slices(result))
+    return np.concatenate([intervals.consistency(_changes(result, some)) > band for some in _slices(result, cells)])
+
+
+def counted(result: Result) -> str:
+    groups = result.provenance.get("groups")
+    return f"{result.values.sizes['example']} examples" + ("" if groups is None else f" in {len(set(groups))} groups")
+
+
+def clear_words(result: Result, mark: str, shown: Bool[np.ndarray, "*cell"]) -> str:
+    count = math.prod(result.values.shape[:-1])
+    if count == 1 or not _zero_is_no_effect(result):
+        return ""
+    if shown.any():
+        return f"{mark} marks an effect that is clear, allowing for all {count:,} cells."
+    return f"None of these effects is clear, allowing for all {count:,} cells."
 
 
 def noise_words(provenance: Mapping[str, Any]) -> str:
@@ -62,14 +99,43 @@ def noise_words(provenance: Mapping[str, Any]) -> str:
     return f"In {dtype}, an edit that changes nothing moves the metric by up to {floor:.2g}."
 
 
-def _bootstrapped(result: Result, cells: Cells) -> Estimate:
-    gaps = _gaps(result)
-    bootstrap = Bootstrap(result.provenance.get("groups") or len(gaps), result.provenance.get("seed", 0))
-    found = np.empty((3, len(cells)))
-    for first in range(0, len(cells), BOOTSTRAPPED_CELLS):
-        block = slice(first, first + BOOTSTRAPPED_CELLS)
-        found[:, block] = bootstrap.ratio(_changes(result, cells[block]), gaps)
-    return Estimate(*found)
+def _estimates(result: Result, cells: Cells) -> Estimate:
+    intervals = intervals_of(result)
+    estimate = _of_outcomes if _holds_outcomes(result) else _of_numbers
+    found = [np.stack(estimate(result, intervals, _changes(result, some))) for some in _slices(result, cells)]
+    return Estimate(*np.concatenate([np.zeros((3, 0)), *found], axis=1))
+
+
+def _of_numbers(result: Result, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
+    return intervals.ratio(changes, _gaps(result))
+
+
+def _of_outcomes(result: Result, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
+    if result.base is None:
+        return intervals.rate(changes)
+    rate = nanmean(result.base.values + 0 * changes)
+    limits = divide(np.stack([0 - rate, 1 - rate]), nanmean(_gaps(result) + 0 * changes))
+    return intervals.with_unseen(_of_numbers(result, intervals, changes), limits.min(0), limits.max(0))
+
+
+def _holds_outcomes(result: Result) -> bool:
+    """Whether every value is 0 or 1."""
+    ends = [end.values for end in (result.base, result.donor) if end is not None]
+    values = (_values(result, some) for some in _slices(result))
+    return all(is_binary(some).all() for some in chain(ends, values))
+
+
+def _zero_is_no_effect(result: Result) -> bool:
+    """Rates and attention weights are above 0 with no effect at all."""
+    return result.base is not None or any((_values(result, some) < 0).any() for some in _slices(result))
+
+
+def _slices(result: Result, cells: Cells | None = None) -> Iterator[Cells]:
+    """Of these cells, or of all."""
+    count = math.prod(result.values.shape[:-1]) if cells is None else len(cells)
+    step = max(1, SLICE_VALUES // result.values.sizes["example"])
+    for first in range(0, count, step):
+        yield np.arange(first, min(first + step, count)) if cells is None else cells[first : first + step]
 
 
 def _places(result: Result, cells: Cells) -> tuple[np.ndarray, ...]:
@@ -77,10 +143,13 @@ def _places(result: Result, cells: Cells) -> tuple[np.ndarray, ...]:
     return np.unravel_index(cells, shape) if shape else ()
 
 
-def _changes(result: Result, cells: Cells) -> Float[np.ndarray, "cell example"]:
+def _values(result: Result, cells: Cells) -> Float[np.ndarray, "cell example"]:
     # Indexed, because flattening would copy the whole of a transposed or strided array.
-    values = np.atleast_2d(result.values.values[_places(result, cells)])
-    return values - (0 if result.base is None else result.base.values)
+    return np.atleast_2d(result.values.values[_places(result, cells)]).astype(float, copy=False)
+
+
+def _changes(result: Result, cells: Cells) -> Float[np.ndarray, "cell example"]:
+    return _values(result, cells) - (0 if result.base is None else result.base.values)
 
 
 def _gaps(result: Result) -> Float[np.ndarray, "example"]:

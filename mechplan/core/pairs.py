@@ -28,6 +28,7 @@ class Pairs:
     An answer is text, a token id, or a list of either, whose probabilities add.
     The span "source" is where the two differ and "target" is the last token, unless `source`,
     `donor_source` or `target` give the text to use. `columns` adds entries for a metric to read.
+    `groups` names what pairs have in common, such as a template; a group is split and counted whole.
     `prepend_bos` and `template_options` are as in `Prompts`.
     """
 
@@ -43,6 +44,7 @@ class Pairs:
         target: Iterable[str | None] | None = None,
         ids: Iterable[Any] | None = None,
         columns: Mapping[str, Iterable[Any]] | None = None,
+        groups: Iterable[Any] | None = None,
         prepend_bos: bool | None = None,
         template_options: Options | None = None,
     ):
@@ -50,6 +52,7 @@ class Pairs:
         if not bases:
             raise InputError("There are no pairs. Give at least one.")
         given = dict(zip((*ANSWERS, *SPANS), (base_answer, donor_answer, source, donor_source, target), strict=True))
+        given["group"] = groups
         given = {**(columns or {}), **{k: v for k, v in given.items() if v is not None}, "base": bases, "donor": donor}
         table = {name: one_each(name, entries, len(bases)) for name, entries in given.items()}
         names = example_ids(ids, len(bases))

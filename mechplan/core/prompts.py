@@ -174,14 +174,17 @@ def _example(row: Row, encoder: Encoder, render: Render) -> Example:
     if not tokens:
         raise InputError(f"{row.where}: {brief(text)} gives no tokens. Write a longer prompt.")
     spans: dict[str, Sequence[int]] = {"target": (len(tokens) - 1,)}
+    pair = None
     if row.contrast is not None:
-        spans["source"] = _difference(tokens, _tokenise(row.contrast, encoder, render, row.where)[1], row.where)
+        _, partner, _ = _tokenise(row.contrast, encoder, render, row.where)
+        spans["source"] = _difference(tokens, partner, row.where)
+        pair = frozenset((tokens, partner))
     for name, mark in row.spans.items():
         if mark is not None:
             spans[name] = covering(offsets, *_characters(text, name, mark, row.where))
     if isinstance(text, Rendered):
         encoder = encoder.giving(tokens)
-    return Example(row.id, row.where, tokens, spans, row.columns, encoder, text, offsets, row.origin)
+    return Example(row.id, row.where, tokens, spans, row.columns, encoder, text, offsets, row.origin, pair=pair)
 
 
 def _characters(text: str | None, name: str, mark: Any, where: str) -> tuple[int, int]:

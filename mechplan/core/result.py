@@ -17,14 +17,15 @@ from jaxtyping import Float
 from mechplan import views
 from mechplan.core import cells
 from mechplan.core.errors import InputError, warn
-from mechplan.core.stats import Bootstrap, Estimate, nanmean
+from mechplan.core.groups import warn_if_few
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate, decimals, nanmean
 from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.core.store.tables import write_table
 
 FORMAT_VERSION = 1
 FILE_NAME = "result.safetensors"
 SMALLEST_GAP = 1e-6
-FEW_EXAMPLES = 10
 PRINTED_CELLS = 8
 
 
@@ -33,8 +34,9 @@ class Result:
     """A metric's `values` for each cell and example, beside the unedited `base` and `donor`.
 
     `effect` is 0 at the base and 1 at the donor. With no donor it is the change from the base in
-    the metric's units, and with no base it is the mean. `interval` holds its 95% bootstrap bounds,
-    over examples, or over `provenance["groups"]` where that names each example's group.
+    the metric's units, and with no base it is the mean. `interval` holds each cell's 95% bounds,
+    and `clear` says which cells stand out from noise in the sweep as a whole. Both take examples to
+    be independent, or their groups, where `provenance["groups"]` names each example's.
     """
 
     values: xr.DataArray
@@ -73,6 +75,14 @@ class Result:
         return xr.concat(ends, pd.Index(["low", "high"], name="bound")).transpose(..., "bound")
 
     @property
+    def clear(self) -> xr.DataArray:
+        """Whether each cell's effect differs from 0, allowing for the number of cells."""
+        measured = ~np.isnan(cells.effects(self))
+        found = np.zeros_like(measured)
+        found[measured] = cells.clear(self, np.flatnonzero(measured))
+        return self._labelled(found.reshape(self.values.shape[:-1])).rename("clear")
+
+    @property
     def units(self) -> str:
         metric = self.provenance.get("metric", "metric")
         if self.donor is not None:
@@ -109,26 +119,31 @@ class Result:
         )
 
     def __repr__(self) -> str:
-        labels, found = cells.strongest(self, PRINTED_CELLS)
-        figures = dict(zip(("effect", "low", "high"), np.round(found, 3), strict=True))
-        rows = pd.DataFrame(labels | figures).to_string(index=False)
-        heading = f"{self.units}, {len(self.values.example)} examples; the largest:"
-        return "\n".join(filter(None, [heading, rows, cells.noise_words(self.provenance)]))
+        shown = cells.strongest(self, PRINTED_CELLS)
+        digits = decimals(shown.figures, least=3)
+        figures = dict(zip(("effect", "low", "high"), shown.figures, strict=True))
+        texts = {name: [f"{x:z.{digits}f}" for x in column] for name, column in figures.items()}
+        marks = {" ": np.where(shown.clear, "*", "")} if shown.clear.any() else {}
+        rows = pd.DataFrame(shown.labels | texts | marks).to_string(index=False)
+        heading = f"{self.units}, {cells.counted(self)}; the largest:"
+        notes = [cells.clear_words(self, "*", shown.clear), cells.noise_words(self.provenance)]
+        return "\n".join(filter(None, [heading, rows, *notes]))
 
     def _repr_html_(self) -> str:
         return views.frame(views.draw(self))
 
 
-def check_contrast(base: Float[np.ndarray, "example"], donor: Float[np.ndarray, "example"]) -> None:
+def check_contrast(
+    base: Float[np.ndarray, "example"], donor: Float[np.ndarray, "example"], groups: Sequence[int]
+) -> None:
     """Refuse a gap that can't be divided by, and warn of one that may be chance."""
-    gap = Bootstrap(len(base)).mean(donor - base)
+    gap = Intervals(groups).mean(donor - base)
     scores = f"The base scores {nanmean(base):.6g} and the donor {nanmean(donor):.6g} on average"
     if not abs(gap.value) >= SMALLEST_GAP:
         raise InputError(f"{scores}, so an effect between them is undefined. Check the answers and the metric.")
     if gap.low <= 0 <= gap.high:
         warn(f"{scores}. The gap, {gap:.3g}, is a weak contrast: effects are divided by it and may be mostly noise.")
-    if len(base) < FEW_EXAMPLES:
-        warn(f"Intervals from {len(base)} pair(s) are unreliable. Use at least {FEW_EXAMPLES}.")
+    warn_if_few(groups)
 
 
 def _labels(labels: Sequence[Any]) -> list[Any]:

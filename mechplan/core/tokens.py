@@ -50,6 +50,7 @@ class Example:
     origin: Origin | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
     as_released: Callable[[str], Example] | None = field(default=None, repr=False)
+    pair: frozenset[Tokens] | None = field(default=None, repr=False)  # its tokens and its partner's
     _known: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     def _identity(self) -> list[Any]:

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
+from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, Sampling
 from mechplan.core.report import Report
 from mechplan.core.result import Result, check_contrast
@@ -62,7 +63,7 @@ def sweep(
         anchors, scores, executors = _beside_ends(scorer, len(ends), folder, title or "Sweep")
         values = np.full((len(cells), len(base)), np.nan)
         values[measured] = scores[: measured.sum()]
-        facts = {**provenance(base, metric, seed, executors), "title": title, "labels": _labels(base, axes)}
+        facts = {**provenance(base, metric, seed, executors, donor), "title": title, "labels": _labels(base, axes)}
         result = Result.from_arrays(
             values.reshape(*map(len, axes.values()), len(base)),
             {**axes, "example": _ids(base)},
@@ -82,7 +83,7 @@ def _beside_ends(
     books = [scorer.complete(folder, label) if short else scorer[:ends].complete(folder, "Unedited")]
     anchors = books[0].values[:ends]
     if ends == 2:
-        check_contrast(*anchors)
+        check_contrast(anchors[0], anchors[1], groups_of(*(run.examples for run in scorer.runs[:2])))
     if not short and len(scorer.runs) > ends:
         books.append(scorer[ends:].complete(folder, label))
     values = np.concatenate([book.values for book in books])
@@ -93,7 +94,9 @@ def _beside_ends(
     return anchors, values[ends:], set().union(*(book.executors for book in books))
 
 
-def provenance(run: Run, metric: Metric | None, seed: int, executors: Iterable[str]) -> dict[str, Any]:
+def provenance(
+    run: Run, metric: Metric | None, seed: int, executors: Iterable[str], donor: Run | None = None
+) -> dict[str, Any]:
     """Where a result's numbers come from."""
     facts = {
         **run.session.adapter.describe(),
@@ -102,6 +105,9 @@ def provenance(run: Run, metric: Metric | None, seed: int, executors: Iterable[s
         "seed": seed,
         "versions": versions(),
     }
+    groups = groups_of(run.examples, None if donor is None else donor.examples)
+    if len(set(groups)) < len(run):
+        facts["groups"] = groups
     if metric is not None:
         facts["metric"] = metric.name
         facts["sampling"] = [dataclasses.asdict(read) for read in metric.reads if isinstance(read, Sampling)]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Answers, Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
@@ -64,7 +65,7 @@ def attribute_heads(
         else:
             result = _attention(paired, within or "base", between)
         if result.base is not None and result.donor is not None:
-            check_contrast(result.base.values, result.donor.values)
+            check_contrast(result.base.values, result.donor.values, groups_of(paired.base.examples))
         return sweep.saved(result, out, paired.folder)
 
 

@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
@@ -18,13 +18,15 @@ from jaxtyping import Float
 from mechplan.core.edges import Circuit, EdgeGraph
 from mechplan.core.edits import patch
 from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.groups import groups_of, warn_if_few
+from mechplan.core.intervals import Intervals
 from mechplan.core.metrics import Metric, kl, takes_either_sign
 from mechplan.core.pairs import Pairs
 from mechplan.core.report import Report
-from mechplan.core.result import FEW_EXAMPLES, SMALLEST_GAP, Result
+from mechplan.core.result import SMALLEST_GAP, Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Source, head
-from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.core.stats import Estimate
 from mechplan.core.store.files import write_json
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import how_encoded
@@ -40,6 +42,8 @@ THRESHOLD = 0.95
 CHECKED_HEADS = 26
 OTHER_HEADS = 8
 RANDOM_DRAWS = 4
+CONTROLS = ("random", "shuffled")
+LEAST_LEAD = 0.15  # over each control, in faithfulness
 RESOLUTION = 0.02  # of the circuit's size
 FLAT_AT_BASE = "KL from the base has no gradient at the base, so one step scores every edge 0. Take 2 or more."
 
@@ -66,7 +70,7 @@ def discover_circuit(
         raise InputError(f"The threshold is a faithfulness above 0 and at most 1: found {brief(threshold)}.")
     settings = {"threshold": float(threshold), "steps": checked_steps(steps), "seed": seed}
     paired, graph = edges.paired_with_edges(model, pairs, metric, seed, runtime)
-    halves = checked_halves(paired.base, paired.donor, seed)
+    halves = checked_halves(paired.base, seed)
     if steps == 1 and _is_flat_at_base(paired):
         warn(FLAT_AT_BASE)
     settings |= {"metric": paired.metric.name, **how_encoded(paired.base.examples)}  # type: ignore[dict-item]
@@ -125,11 +129,12 @@ class Discovery:
         return edges.run_circuits(half, self.graph, [np.arange(0), np.arange(len(self.graph))])
 
 
-def checked_halves(base: Run, donor: Run, seed: int) -> list[np.ndarray]:
-    if (halves := split_pairs(base, donor, seed)) is None:
-        raise InputError("Found one distinct pair. A circuit is chosen on some pairs and tested on others: add more.")
-    if len(halves[1]) < FEW_EXAMPLES:
-        warn(f"Intervals from {len(halves[1])} held-out pair(s) are unreliable. Use at least {2 * FEW_EXAMPLES} pairs.")
+def checked_halves(base: Run, seed: int) -> list[np.ndarray]:
+    if (halves := split_pairs(base, seed)) is None:
+        raise InputError(
+            "Found one distinct pair or group. A circuit is chosen on some and tested on others: add more."
+        )
+    warn_if_few(groups_of(base.subset(halves[1]).examples), "held-out pairs")
     return halves
 
 
@@ -142,7 +147,7 @@ def _is_flat_at_base(paired: Paired) -> bool:
 
 def _gap(paired: Paired) -> Estimate:
     base, donor = (run.measure(paired.metric, out=paired.folder).values.values for run in (paired.base, paired.donor))
-    return Bootstrap(len(base), paired.seed).mean(donor - base)
+    return paired.intervals.mean(donor - base)
 
 
 def _choose(found: Discovery) -> None:
@@ -221,10 +226,21 @@ def _test(found: Discovery) -> None:
     note = "Here the base is the empty circuit and the donor the full one, so the effect is faithfulness."
     axes: dict[str, Sequence[Any]] = {"circuit": ["strongest edges", "random edges"], "edges": sizes}
     found.results["curve"] = half.result(on_curves, axes, ends, title="Faithfulness", note=note)
-    bootstrap = Bootstrap(len(empty), half.seed)
-    tested["advantage"] = tested["circuit"] - tested["random"]
-    found.figures = {name: bootstrap.ratio(gain, full - empty) for name, gain in tested.items()}
-    found.verdict = "circuit" if found.figures["advantage"].low > 0 else "no circuit"
+    found.figures = faithfulness_figures(tested, full - empty, half.intervals)
+    found.verdict = "circuit" if beats_controls(found.figures) else "no circuit"
+
+
+def faithfulness_figures(
+    gains: Mapping[str, Float[np.ndarray, "pair"]], whole: Float[np.ndarray, "pair"], intervals: Intervals
+) -> dict[str, Estimate]:
+    """From what the circuit and its controls add to the empty circuit's scores, and what all edges add."""
+    leads = {f"over_{name}": gains["circuit"] - gains[name] for name in CONTROLS}
+    return {name: intervals.ratio(gain, whole) for name, gain in {**gains, **leads}.items()}
+
+
+def beats_controls(figures: Mapping[str, Estimate]) -> bool:
+    leads = [figures[f"over_{name}"] for name in CONTROLS]
+    return all(lead.low > 0 and lead.value >= LEAST_LEAD for lead in leads)
 
 
 def _check_heads(found: Discovery) -> None:

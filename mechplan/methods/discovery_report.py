@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from mechplan import views
-from mechplan.core.stats import Bootstrap, Estimate, with_intervals
+from mechplan.core.cells import intervals_of
+from mechplan.core.stats import Estimate, mean_ratio, with_intervals
 from mechplan.methods.edges import method_name
 from mechplan.methods.handoff_report import attention_parts, pairs_table
 from mechplan.methods.patching import head_names
-from mechplan.methods.task import first_pair_table, unclear_words
+from mechplan.methods.task import MAY_BE_NOISE, first_pair_table, unclear_words
 from mechplan.views.circuit import circuit_figure, estimates_figure
 
 if TYPE_CHECKING:
@@ -23,7 +24,12 @@ DRAWN_EDGES = 80
 DRAWN_HEADS = 12
 PRINTED_HEADS = 10
 NAMED_PARTS = 12
-_KEYS = {"circuit": "faithfulness", "random": "random_faithfulness", "shuffled": "shuffled_faithfulness"}
+_KEYS = {
+    "circuit": "faithfulness",
+    "random": "random_faithfulness",
+    "shuffled": "shuffled_faithfulness",
+    "over_shuffled": "lead_over_shuffled",
+}
 _UNMEASURED = Estimate(np.nan, np.nan, np.nan)
 
 
@@ -68,13 +74,14 @@ def finding(found: Discovery) -> str:
     size, total, figures = len(found.circuit), len(found.graph), found.figures
     words = (
         f"{size:,} of {total:,} edges ({size / total:.1%}) have faithfulness {figures['circuit']} on "
-        f"{len(found.held_out.base)} held-out pairs, against {figures['random']} for as many random edges."
+        f"{len(found.held_out.base)} held-out pairs, against {figures['shuffled']} with its heads shuffled and "
+        f"{figures['random']} for as many random edges."
     )
     if found.verdict != "circuit":
-        words = f"No circuit that is clearly better than a random one: {words}"
+        words = f"No circuit that is clearly better than its controls: {words}"
     elif figures["circuit"].high < found.threshold:
         words += f" That is below the {found.threshold:g} at which they were chosen."
-    return words + ("" if found.can_do_task else " The model fails the task's check, so these figures may be noise.")
+    return words if found.can_do_task else f"{MAY_BE_NOISE} {words}"
 
 
 def parts(found: Discovery) -> Iterator[Any]:
@@ -129,6 +136,7 @@ def _faithfulness_parts(found: Discovery) -> Iterator[Any]:
         log_x=True,
     )
     labels = {"circuit": "the circuit", "random": "random edges", "shuffled": "its wiring, heads shuffled"}
+    labels["over_shuffled"] = "the circuit minus that"
     rows = [(label, found.figures[name]) for name, label in labels.items()]
     yield views.table([f"{len(found.circuit):,} edges, held-out pairs", "faithfulness"], rows, console=True)
     yield (
@@ -165,6 +173,4 @@ def _size(result: Any, first: int) -> Estimate:
     changes, gaps = result.values.values[first:] - result.base.values, (result.donor - result.base).values
     if not len(changes):
         return _UNMEASURED
-    bootstrap = Bootstrap(len(gaps), result.provenance["seed"])
-    draws = np.abs(bootstrap.means(changes) / bootstrap.means(gaps)).mean(0)
-    return Estimate.of(np.abs(result.estimate.value[first:]).mean(), draws)
+    return intervals_of(result).statistic(lambda rows: np.abs(mean_ratio(changes[:, rows], gaps[rows])).mean())

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mechplan.core.edges import Circuit, EdgeGraph
+from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.result import Result, check_contrast
@@ -47,7 +48,7 @@ def score_edges(
     with paired.saving(out, method="edges", steps=steps) as paired:
         pieces = estimates(paired, graph, steps)
         ends = picked(pieces, slice(ENDS))
-        check_contrast(*ends)
+        check_contrast(ends[0], ends[1], groups_of(paired.base.examples))
         values = gathered(_by_sender(graph, pieces, ends[0]), (*graph.exists.shape, len(pairs)), paired.folder.path)
         axes = {"sender": graph.senders, "receiver": graph.receivers}
         facts = {"title": f"Edges, estimated by {method_name(steps)}", "note": estimate_note(steps), "steps": steps}

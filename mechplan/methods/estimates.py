@@ -14,6 +14,8 @@ import numpy as np
 from jaxtyping import Float
 
 from mechplan.core.errors import InputError, brief
+from mechplan.core.groups import groups_of
+from mechplan.core.intervals import Intervals
 from mechplan.core.metrics import Metric
 from mechplan.core.result import Result
 from mechplan.core.store.folder import Folder, Out, Piece
@@ -43,6 +45,10 @@ class Paired:
     def subset(self, which: Sequence[int] | np.ndarray) -> Paired:
         base, donor = self.base.subset(which), self.donor.subset(which)
         return replace(self, base=base, donor=donor, metric=self.metric.subset(which))
+
+    @property
+    def intervals(self) -> Intervals:
+        return Intervals(groups_of(self.base.examples), self.seed)
 
     @contextmanager
     def saving(self, out: Out, **settings: Any) -> Iterator[Paired]:

@@ -14,18 +14,20 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from mechplan.core.edits import patch
 from mechplan.core.errors import warn
 from mechplan.core.faults import counted
+from mechplan.core.groups import groups_of, warn_if_few
+from mechplan.core.intervals import Intervals
 from mechplan.core.metrics import Metric, logit_diff, prob_diff, takes_either_sign
 from mechplan.core.pairs import Pairs
 from mechplan.core.report import Report
 from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import resid
-from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Folder, Out
 from mechplan.core.tokens import how_encoded
 from mechplan.engine.run import Run
@@ -45,6 +47,7 @@ from mechplan.methods.patching import Align, Head, chosen_layers, paired_runs, s
 from mechplan.methods.task import is_clear
 
 SPANS = ("source", "target")
+SIZEABLE = 0.2  # of the gap, for the source's effect
 
 
 def find_handoff(
@@ -88,6 +91,7 @@ class Handoff:
     gap: Estimate
     accuracy: Estimate
     verdict: str = "cannot do task"
+    source_matters: bool = False
     layer: int | None = None
     heads: list[Head] = field(default_factory=list)
     ranking: str | None = None
@@ -109,10 +113,10 @@ class Handoff:
 
     def shares(self, change: Float[np.ndarray, "*cell pair"]) -> dict[str, Estimate]:
         """A change on the reported pairs, over the target's best ("recovered") and over donor minus base."""
-        bootstrap = Bootstrap(len(self.reported), self.search.seed)
+        intervals = Intervals(groups_of([self.search.base.examples[i] for i in self.reported]))
         gap = (self.results["donor"].values - self.results["base"].values).values[self.reported]
         peak = changes(self.results["residual"])[1, self.best_layer, self.reported]
-        return {"recovered": bootstrap.ratio(change, peak), "effects": bootstrap.ratio(change, gap)}
+        return {"recovered": intervals.ratio(change, peak), "effects": intervals.ratio(change, gap)}
 
 
 @dataclass(frozen=True)
@@ -142,6 +146,10 @@ class HandoffSearch:
     def edits(self) -> Interventions:
         return Interventions(self.base, self.donor, self.align)
 
+    @property
+    def intervals(self) -> Intervals:
+        return Intervals(groups_of(self.base.examples), self.seed)
+
     def on(self, pairs: Pairs) -> HandoffSearch:
         return replace(self, pairs=pairs, base=self.base.on(pairs.base), donor=self.base.on(pairs.donor))
 
@@ -158,25 +166,25 @@ class HandoffSearch:
     def run(self, heads: list[Head] | None, head_layers: list[int] | None, force: bool) -> Handoff:
         found = self.try_task()
         if found.can_do_task or force:
-            check_contrast(found.results["base"].values.values, found.results["donor"].values.values)
+            base, donor = (found.results[name].values.values for name in ("base", "donor"))
+            check_contrast(base, donor, groups_of(self.base.examples))
             self.find_layer(found)
             self.find_heads(found, heads, head_layers, found.layer)
         return found
 
     def halves(self) -> list[Int[np.ndarray, "pair"]] | None:
         """The pairs to choose on and those to report on, where there are two distinct ones."""
-        return split_pairs(self.base, self.donor, self.seed)
+        return split_pairs(self.base, self.seed)
 
     def try_task(self) -> Handoff:
         runs = {"base": self.base, "donor": self.donor}
         results = {name: run.measure(self.metric, out=self.folder, seed=self.seed) for name, run in runs.items()}
         base, donor = (result.values.values for result in results.values())
-        bootstrap = Bootstrap(len(base), self.seed)
-        gap = bootstrap.mean(donor - base)
+        gap = self.intervals.mean(donor - base)
         own_answers = self.metric.name in (logit_diff().name, prob_diff().name)
         sign = -1 if self.either_sign and gap.value < 0 else 1
         right = ((base < 0) / 2 + (donor > 0) / 2) if own_answers else sign * (donor - base) > 0
-        return Handoff(self, gap, bootstrap.mean(right), results=results)
+        return Handoff(self, gap, self.intervals.rate(right), results=results)
 
     def find_layer(self, found: Handoff, only: Container[int] | None = None) -> None:
         def variant(name: str, layer: int) -> Any:
@@ -185,8 +193,9 @@ class HandoffSearch:
         over = {"position": SPANS, "layer": chosen_layers(self.base, None)}
         found.results["residual"] = residual = self.sweep(variant, over, "Patching the residual", found)
         source, target = residual.estimate.at(0), residual.estimate.at(1)
-        crossed = (target.value > source.value) & (target.low > 0) & (target.value >= np.fmax.reduce(source.value) / 2)
-        found.verdict, found.layer = ("handoff", int(crossed.argmax())) if crossed.any() else ("no handoff", None)
+        found.source_matters = bool(source_holds(source, self.intervals).any())
+        found.layer = handoff_layer(source, target, self.intervals)
+        found.verdict = "no handoff" if found.layer is None else "handoff"
 
     def find_heads(self, found: Handoff, given: list[Head] | None, layers: list[int] | None, below: int | None) -> None:
         """Test the given heads. With none, and a handoff to look `below`, choose some and test those."""
@@ -198,6 +207,8 @@ class HandoffSearch:
             if not layers and recovered < ENOUGH and found.best_layer > below:
                 # They are measured against the best layer, whose state the layers between have written to as well.
                 self._choose_heads(found, range(found.best_layer))
+        if found.ranking:
+            warn_if_few(groups_of(self.base.subset(found.reported).examples), "held-out pairs")
         if found.heads:
             self.subset(found.reported).test_heads(found, range(1, len(found.ranked) + 1))
 
@@ -261,7 +272,21 @@ class HandoffSearch:
                 found,
             ),
         }
-        _estimate(found, Bootstrap(len(self.pairs), self.seed))
+        _estimate(found, self.intervals)
+
+
+def source_holds(source: Estimate, intervals: Intervals) -> Bool[np.ndarray, "layer"]:
+    """Where the source's effect is sizeable, and clear even though every layer was looked at."""
+    return (source.value >= SIZEABLE) & (intervals.among(source).low > 0)
+
+
+def handoff_layer(source: Estimate, target: Estimate, intervals: Intervals) -> int | None:
+    """The first layer at which the target has taken over what the source held in an earlier one."""
+    holds = source_holds(source, intervals)
+    held_earlier = holds.cumsum() > holds
+    taken_over = (target.value > source.value) & (target.value >= np.fmax.reduce(source.value) / 2)
+    layers = np.flatnonzero(held_earlier & taken_over & (intervals.among(target).low > 0))
+    return int(layers[0]) if len(layers) else None
 
 
 def changes(result: Result) -> Float[np.ndarray, "*cell pair"]:
@@ -269,7 +294,7 @@ def changes(result: Result) -> Float[np.ndarray, "*cell pair"]:
     return result.values.values - np.asarray(result.base)
 
 
-def _estimate(found: Handoff, bootstrap: Bootstrap) -> None:
+def _estimate(found: Handoff, intervals: Intervals) -> None:
     results = found.results
     tests = dict(zip(results["tests"].values.test.values, changes(results["tests"]), strict=True))
     recovery = changes(results["recovery"])
@@ -281,5 +306,5 @@ def _estimate(found: Handoff, bootstrap: Bootstrap) -> None:
     found.curves = {name: found.shares(curve)["recovered"] for name, curve in curves.items()}
     found.figures = {
         **{kind: {name: share[kind] for name, share in shares.items()} for kind in ("recovered", "effects")},
-        "necessity": {name: bootstrap.ratio(tests["source"] - left, tests["source"]) for name, left in held.items()},
+        "necessity": {name: intervals.ratio(tests["source"] - left, tests["source"]) for name, left in held.items()},
     }

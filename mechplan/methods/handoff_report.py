@@ -15,7 +15,7 @@ from mechplan.core.sites import pattern
 from mechplan.core.stats import Estimate, with_intervals
 from mechplan.engine.run import Run
 from mechplan.methods.patching import Head, head_names
-from mechplan.methods.task import first_pair_table, unclear_words
+from mechplan.methods.task import MAY_BE_NOISE, first_pair_table, unclear_words
 
 if TYPE_CHECKING:
     from mechplan.methods.handoff import Handoff
@@ -52,7 +52,12 @@ def finding(found: Handoff) -> str:
             f"(accuracy {found.accuracy}), so nothing was patched."
         )
     source, target = (found.results["residual"].estimate.at(i) for i in (0, 1))
-    if found.layer is None:
+    if not found.source_matters:
+        words = (
+            "No handoff: the source has no clear and sizeable effect to hand off. "
+            f"Patching it gives at most {source.at(source.value.argmax())} of the effect."
+        )
+    elif found.layer is None:
         words = (
             f"No handoff: patching the target reaches at most {target.at(target.value.argmax())} of the effect, "
             f"against {source.at(source.value.argmax())} at the source."
@@ -62,8 +67,8 @@ def finding(found: Handoff) -> str:
             f"Handoff at layer {found.layer}: patching the target there gives {target.at(found.layer)} of the effect, "
             f"and the source {source.at(found.layer)}."
         )
-    doubt = "" if found.can_do_task else " The model fails the task's check, so these figures may be noise."
-    return f"{words} {heads_finding(found)}".strip() + doubt
+    doubt = "" if found.can_do_task else MAY_BE_NOISE
+    return f"{doubt} {words} {heads_finding(found)}".strip()
 
 
 def heads_finding(found: Handoff) -> str:

@@ -10,13 +10,13 @@ import numpy as np
 
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief
+from mechplan.core.groups import groups_of, split
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, Span, as_span
 from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site, head, resid
-from mechplan.core.stats import split
 from mechplan.core.store.folder import Out
 from mechplan.engine.run import Run
 
@@ -115,10 +115,10 @@ def paired_runs(model: Any, pairs: Pairs, runtime: Runtime | None = None) -> tup
     return base, base.on(pairs.donor)
 
 
-def split_pairs(base: Run, donor: Run, seed: int) -> list[np.ndarray] | None:
-    """Two halves, or None with one distinct pair. A pair and its mirror image stay together."""
-    twins = [frozenset((a.tokens, b.tokens)) for a, b in zip(base.examples, donor.examples, strict=True)]
-    return split(twins, (1, 1), seed) if len(set(twins)) > 1 else None
+def split_pairs(base: Run, seed: int) -> list[np.ndarray] | None:
+    """Two halves that keep groups whole, or None with one group."""
+    groups = groups_of(base.examples)
+    return split(groups, (1, 1), seed) if max(groups) else None
 
 
 def chosen_layers(run: Run, layers: Iterable[int] | None) -> list[int]:

@@ -12,12 +12,14 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mechplan import views
+from mechplan.core.groups import split, warn_if_few
+from mechplan.core.intervals import Intervals
 from mechplan.core.positions import Position, as_span
 from mechplan.core.prompts import one_each
 from mechplan.core.report import Report
 from mechplan.core.result import Result
 from mechplan.core.sites import Site, resid
-from mechplan.core.stats import Bootstrap, Estimate, split, with_intervals
+from mechplan.core.stats import Estimate, with_intervals
 from mechplan.core.store.folder import Out, Piece
 from mechplan.engine.run import Run
 from mechplan.methods.analysis import analysis, row_by_row
@@ -49,6 +51,7 @@ def sweep_probes(
     y = np.asarray(one_each("labels", labels, len(run)))
     groups = [example.tokens for example in run.examples] if groups is None else one_each("groups", groups, len(run))
     parts = split(groups, SHARES, seed)
+    warn_if_few([groups[i] for i in parts[2]], "held-out examples")
     spans = [as_span(p) for p in ([positions] if isinstance(positions, str | int) else positions)]
     axes: dict[str, Any] = {"layer": chosen_layers(run, layers), "position": [str(span) for span in spans]}
     sites = [site(layer, pos=span) for layer, span in itertools.product(axes["layer"], spans)]
@@ -73,7 +76,7 @@ def sweep_probes(
             for name, title in (("probe", "Probes, on held-out examples"), ("shuffled", "Fitted to shuffled labels"))
         }
         scores = {name: cells[best][name] for name in ("probe", "shuffled", "baseline")}
-        figures = _figures(scores, Bootstrap(test_groups, seed))
+        figures = _figures(scores, Intervals(test_groups), is_accuracy=y.dtype.kind != "f")
         where = {"layer": axes["layer"][best // len(spans)], "position": axes["position"][best % len(spans)]}
         probe = replace(from_record(cells[best]), provenance={**facts, **where, "hook": sites[best].hook, "pool": pool})
         if work.folder.path is not None:
@@ -110,9 +113,11 @@ def _scores(predicted: Any, truth: np.ndarray) -> Float[np.ndarray, "example"]:
     return (predicted == truth).astype(float)
 
 
-def _figures(scores: dict[str, np.ndarray], bootstrap: Bootstrap) -> dict[str, Estimate]:
+def _figures(scores: dict[str, np.ndarray], intervals: Intervals, is_accuracy: bool) -> dict[str, Estimate]:
     stronger = max(("shuffled", "baseline"), key=lambda name: scores[name].mean())
-    return {name: bootstrap.mean(x) for name, x in {**scores, "gain": scores["probe"] - scores[stronger]}.items()}
+    estimate = intervals.rate if is_accuracy else intervals.mean
+    figures = {name: estimate(own) for name, own in scores.items()}
+    return figures | {"gain": intervals.mean(scores["probe"] - scores[stronger])}
 
 
 def _finding(figures: dict[str, Estimate], where: dict[str, Any], metric: str) -> str:

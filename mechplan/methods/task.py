@@ -12,6 +12,7 @@ from mechplan.engine.readings import answer_columns, best_ranked, next_logits, s
 from mechplan.engine.run import Run
 
 SHOWN_TOKENS = 40
+MAY_BE_NOISE = "The model fails the task's check, so these figures may be noise."
 
 
 def is_clear(gap: Estimate, either_sign: bool) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from mechplan.core.stats import Estimate
+from mechplan.core.stats import Estimate, decimals
 
 Block = dict[str, Any]
 
@@ -27,7 +27,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], *, console: bool
 
 def _cell(value: Any) -> str:
     if isinstance(value, float | np.floating):
-        return f"{value:z.2f}" if np.isfinite(value) else "not measured"
+        return f"{value:z.{decimals(Estimate(value, value, value))}f}" if np.isfinite(value) else "not measured"
     return format(value) if isinstance(value, Estimate) else "" if value is None else str(value)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import plotly.graph_objects as go
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from mechplan.core import cells
 from mechplan.core.errors import InputError, brief
@@ -26,6 +26,7 @@ CONTROL = "#777777"
 # The most cells that are drawn whole. Beyond them a page is heavy, and can't be read.
 MOST_CELLS = {"bars": 500, "curve": 20_000, "heatmap": 80_000, "table": 5_000}
 STRONGEST_CELLS = 40
+DOT = "•"
 _AXIS = {"gridcolor": "#e8e8e8", "zerolinecolor": "#999999", "automargin": True}
 
 
@@ -109,6 +110,7 @@ def heatmap(
     y_title: str,
     units: str = "effect",
     bounds: tuple[np.ndarray, np.ndarray] | None = None,
+    marked: Bool[np.ndarray, "row column"] | None = None,
 ) -> Block:
     """A map centred on zero. A cell that was not measured is grey; `bounds` show on hover."""
     xs, ys = ([label(value) for value in np.asarray(axis).tolist()] for axis in (columns, rows))
@@ -127,7 +129,24 @@ def heatmap(
     )
     bare = {"showgrid": False, "zeroline": False, "type": "category"}
     plot = go.Figure(grid).update_layout(plot_bgcolor="#cccccc").update_xaxes(bare).update_yaxes(bare)
+    if marked is not None and marked.any():
+        plot.add_trace(_dots(xs, ys, marked))
     return figure(plot, title, x_title, y_title, height=min(800, max(300, 140 + 22 * len(ys))))
+
+
+def _dots(xs: Sequence[Any], ys: Sequence[Any], marked: Bool[np.ndarray, "row column"]) -> go.Heatmap:
+    """As a second, transparent map, since points would pad the axes."""
+    return go.Heatmap(
+        z=np.zeros(marked.shape).tolist(),
+        x=xs,
+        y=ys,
+        text=np.where(marked, DOT, "").tolist(),
+        texttemplate="%{text}",
+        textfont={"color": "#111111", "size": 12},
+        colorscale=[[0, "rgba(0,0,0,0)"], [1, "rgba(0,0,0,0)"]],
+        showscale=False,
+        hoverinfo="skip",
+    )
 
 
 def _ticks(values: Sequence[Any]) -> dict[str, Any]:
@@ -150,17 +169,23 @@ def draw(part: Any) -> list[Block]:
 
 def _result(result: Result) -> list[Block]:
     if math.prod(result.values.shape[:-1]) <= MOST_CELLS[_form(result)]:
-        return [_whole(result), text(_caption(result))]
-    labels, found = cells.strongest(result, STRONGEST_CELLS)
+        clear = result.clear.values
+        marks = "" if _form(result) == "curve" else cells.clear_words(result, DOT, clear)
+        return [_whole(result, clear), text(_caption(result, marks))]
+    labels, found, clear = cells.strongest(result, STRONGEST_CELLS)
     edges = list(labels) in (["sender", "receiver"], ["edge"])
     names = [_cell_name(dict(zip(labels, own, strict=True)), edges) for own in zip(*labels.values(), strict=True)]
-    figures = {name: found.at(number) for number, name in enumerate(names)}
+    figures = _marked_figures(names, found, clear)
     words = (
         f"Only the {len(names)} strongest {'edges' if edges else 'cells'} are drawn, since there are too many to show; "
         "the result holds them all. Their intervals don't allow for that choice."
     )
     plot = bars(figures, title=result.provenance.get("title", ""), x_title=result.units)
-    return [plot, text(f"{words} {_caption(result)}")]
+    return [plot, text(f"{words} {_caption(result, cells.clear_words(result, DOT, clear))}")]
+
+
+def _marked_figures(names: Sequence[str], found: Estimate, clear: Bool[np.ndarray, "cell"]) -> dict[str, Estimate]:
+    return {f"{DOT} {name}" if clear[number] else name: found.at(number) for number, name in enumerate(names)}
 
 
 def _cell_name(labels: Mapping[str, Any], is_edge: bool) -> str:
@@ -176,7 +201,7 @@ def _form(result: Result) -> str:
     return "heatmap" if len(names) == 2 else "table"
 
 
-def _whole(result: Result) -> Block:
+def _whole(result: Result, clear: Bool[np.ndarray, "*cell"]) -> Block:
     names = [str(name) for name in result.values.dims[:-1]]
     axes = [result.values[name].values.tolist() for name in names]
     title = result.provenance.get("title", "")
@@ -184,18 +209,20 @@ def _whole(result: Result) -> Block:
     if form == "curve":
         return curves(axes[0], {"effect": result.estimate}, title=title, x_title=names[0], y_title=result.units)
     if form == "bars":
-        return bars({name: result.estimate.at(i) for i, name in enumerate(axes[0])}, title=title, x_title=result.units)
+        return bars(_marked_figures(axes[0], result.estimate, clear), title=title, x_title=result.units)
     if form == "heatmap":
         value, low, high = result.estimate
         columns = result.provenance.get("labels", {}).get(names[1], axes[1])
         titles = {"title": title, "x_title": names[1], "y_title": names[0]}
-        return heatmap(value, axes[0], columns, **titles, units=result.units, bounds=(low, high))
+        return heatmap(value, axes[0], columns, **titles, units=result.units, bounds=(low, high), marked=clear)
     rows = result.table()
+    if clear.any():
+        rows["clear"] = np.where(clear.ravel(), DOT, "")
     return table(list(rows.columns), rows.itertuples(index=False))
 
 
-def _caption(result: Result) -> str:
+def _caption(result: Result, marks: str) -> str:
     facts = result.provenance
-    words = f"{result.values.sizes['example']} examples on {facts.get('model', 'a model')}"
-    words += f"; metric: {facts.get('metric', 'not recorded')}; 95% bootstrap intervals."
-    return " ".join(filter(None, [words, cells.noise_words(facts), facts.get("note")]))
+    words = f"{cells.counted(result)} on {facts.get('model', 'a model')}"
+    words += f"; metric: {facts.get('metric', 'not recorded')}; 95% intervals."
+    return " ".join(filter(None, [words, marks, cells.noise_words(facts), facts.get("note")]))

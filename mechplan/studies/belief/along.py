@@ -11,7 +11,9 @@ from jaxtyping import Bool, Float
 from scipy.stats import entropy
 from sklearn.metrics import average_precision_score
 
-from mechplan.core.stats import Bootstrap, Estimate, split
+from mechplan.core.groups import split
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate
 from mechplan.methods.probes import Probe
 from mechplan.studies.reasoning.decisions import Decision
 from mechplan.studies.reasoning.sentences import sentence_ends
@@ -56,18 +58,19 @@ def cut_table(
 
 def analyse(cuts: pd.DataFrame, seed: int) -> dict[str, Any]:
     """From the rows of `cut_table` for some decisions."""
-    bootstrap = Bootstrap(list(cuts["trajectory"]), seed)
+    intervals = Intervals(list(cuts["trajectory"]), seed)
     near = cuts["offset"].to_numpy() == np.array(OFFSETS)[:, None]
     changed, switch = cuts["changed"].to_numpy(), cuts["switch"].to_numpy()
     changes = {"any_report": np.ceil(changed), "share_of_reports": changed}
     return {
         "around_commitment": {
-            name: bootstrap.mean(np.where(near, cuts[name], np.nan)) for name in ("accuracy", "entropy")
+            "accuracy": intervals.rate(np.where(near, cuts["accuracy"], np.nan)),
+            "entropy": intervals.mean(np.where(near, cuts["entropy"], np.nan)),
         },
         "changed": {
             name: {
-                "at_a_switch": bootstrap.mean(np.where(switch, values, np.nan)),
-                "elsewhere": bootstrap.mean(np.where(switch, np.nan, values)),
+                "at_a_switch": intervals.rate(np.where(switch, values, np.nan)),
+                "elsewhere": intervals.rate(np.where(switch, np.nan, values)),
             }
             for name, values in changes.items()
         },
@@ -97,7 +100,7 @@ def _predict_loss(cuts: pd.DataFrame, seed: int) -> dict[str, Estimate]:
         first, second = (average_precision_score(loses[rows], score[rows]) for score in (without, both))
         return [loses[rows].mean(), first, second, second - first]
 
-    found = Bootstrap(groups, seed, DRAWS).statistic(scores)
+    found = Intervals(groups, seed, DRAWS).statistic(scores)
     return {name: found.at(i) for i, name in enumerate(names)}
 
 

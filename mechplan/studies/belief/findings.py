@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from mechplan.core.stats import Bootstrap, Estimate, nanmean, with_intervals
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate, nanmean, with_intervals
 from mechplan.studies.belief import along, questioning
 from mechplan.studies.belief.decoding import NEVER
 from mechplan.studies.belief.questioning import Questioning
@@ -40,13 +41,13 @@ class Findings:
         return np.array(self.world.moves(self.decisions))
 
     @cached_property
-    def bootstrap(self) -> Bootstrap:
-        return Bootstrap([decision.trajectory for decision in self.decisions], self.seed)
+    def intervals(self) -> Intervals:
+        return Intervals([decision.trajectory for decision in self.decisions], self.seed)
 
     @cached_property
-    def by_state(self) -> Bootstrap:
+    def by_state(self) -> Intervals:
         """A probe's errors repeat in every visit to a state, whichever trajectory makes it."""
-        return Bootstrap([decision.state for decision in self.decisions], self.seed)
+        return Intervals([decision.state for decision in self.decisions], self.seed)
 
     @cached_property
     def compared(self) -> Bool[np.ndarray, "decision"]:
@@ -68,25 +69,24 @@ class Findings:
             "gap_by_move": self._gap_by_move(),
             "play": self._play(),
             "decoded": {name: self._decoded(stage) for name, stage in self.stages.items()},
-            "action_accuracy": {name: _each(self.bootstrap.mean, one.accuracy) for name, one in self.stages.items()},
-            "beta_sweep": {name: _each(self.bootstrap.mean, stage.sweep) for name, stage in self.stages.items()},
-            "says_blocked": questioning.says_blocked(self.of_moves, self.seed),
+            "action_accuracy": {name: _each(self.intervals.rate, one.accuracy) for name, one in self.stages.items()},
+            "beta_sweep": {name: _each(self.intervals.mean, stage.sweep) for name, stage in self.stages.items()},
+            "says_blocked": questioning.says_blocked(self.of_moves),
             **self._reported(),
         }
 
     def _decomposition(self, kind: str) -> dict[str, Any]:
         pre, post = (self.parts(stage, kind) for stage in ("pre", "post"))
         change = {name: post[name] - pre[name] for name in PARTS}
-        found = _each(self.bootstrap.mean, {"pre": pre, "post": post, "change": change})
+        found = _each(self.intervals.mean, {"pre": pre, "post": post, "change": change})
         return {**found, "change_by_state": _each(self.by_state.mean, change)}
 
     def _gap_by_move(self) -> dict[str, Estimate]:
         gap = self.parts("post", "planner")["gap"]
         classes = {OPTIMAL: [OPTIMAL], "bad": list(BAD_MOVES), **{move: [move] for move in BAD_MOVES}}
         gaps = {name: np.where(np.isin(self.moves, members), gap, np.nan) for name, members in classes.items()}
-        draws = self.bootstrap.means(gaps["bad"]) - self.bootstrap.means(gaps[OPTIMAL])
-        difference = Estimate.of(nanmean(gaps["bad"]) - nanmean(gaps[OPTIMAL]), draws)
-        return {**_each(self.bootstrap.mean, gaps), "bad_minus_optimal": difference}
+        difference = self.intervals.statistic(lambda rows: nanmean(gaps["bad"][rows]) - nanmean(gaps[OPTIMAL][rows]))
+        return {**_each(self.intervals.mean, gaps), "bad_minus_optimal": difference}
 
     def _play(self) -> dict[str, Estimate]:
         world, pre, optimal = self.world, self.stages["pre"].visits, self.moves == OPTIMAL
@@ -99,7 +99,7 @@ class Findings:
             "constant_optimal": world.optimal[pre.state, world.optimal[pre.state].sum(0).argmax()],
             "forced_outside": self.outside,
         }
-        return _each(self.bootstrap.mean, shares)
+        return _each(self.intervals.rate, shares)
 
     def _decoded(self, stage: Stage) -> dict[str, Any]:
         if not stage.decoded:
@@ -113,10 +113,8 @@ class Findings:
         if self.asked is None:
             return {}
         return {
-            "reported": questioning.scores(self.asked.ends, self.world, self.decisions, self.seed),
-            "reported_against_decoded": questioning.against_decoded(
-                self.asked.ends, self.stages, self.world, self.seed
-            ),
+            "reported": questioning.scores(self.asked.ends, self.world, self.decisions),
+            "reported_against_decoded": questioning.against_decoded(self.asked.ends, self.stages, self.world),
             "along_reasoning": along.analyse(self.asked.cuts, self.seed),
         }
 

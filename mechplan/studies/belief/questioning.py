@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
 from mechplan.studies.belief import along
 from mechplan.studies.belief.reported import GREEDY, PROBABILITIES, SAMPLES, SCORINGS, Ask, Interview
@@ -95,37 +96,39 @@ def _with_stages(reports: pd.DataFrame, decisions: Sequence[Decision]) -> pd.Dat
     return pd.concat([rows[cuts == 0].assign(stage="pre"), rows[cuts == whole].assign(stage="post")], ignore_index=True)
 
 
-def mean(rows: pd.DataFrame, values: Any, seed: int) -> Estimate:
-    """A mean over rows, with whole trajectories resampled."""
-    return Bootstrap(list(rows["trajectory"]), seed).mean(values) if len(rows) else along.UNMEASURED
+def mean(rows: pd.DataFrame, values: Any) -> Estimate:
+    return Intervals(list(rows["trajectory"])).mean(values) if len(rows) else along.UNMEASURED
 
 
-def scores(ends: pd.DataFrame, world: World, decisions: Sequence[Decision], seed: int) -> dict[str, Any]:
+def rate(rows: pd.DataFrame, values: Any) -> Estimate:
+    return Intervals(list(rows["trajectory"])).rate(values) if len(rows) else along.UNMEASURED
+
+
+def scores(ends: pd.DataFrame, world: World, decisions: Sequence[Decision]) -> dict[str, Any]:
     """By stage, scoring and kind of question. `commonest` is the control: each question's commonest true answer."""
     truths = pd.DataFrame([{asked.name: asked.truth for asked in world.questions(one.state)} for one in decisions])
     ends = ends.assign(commonest=ends["truth"] == ends["question"].map(truths.mode().iloc[0]))
     kinds = {ALL: ends, **dict(list(ends.groupby("kind", sort=False)))}
     return {
-        stage: {
-            scoring: {kind: _scores(rows, stage, scoring, seed) for kind, rows in kinds.items()} for scoring in SCORINGS
-        }
+        stage: {scoring: {kind: _scores(rows, stage, scoring) for kind, rows in kinds.items()} for scoring in SCORINGS}
         for stage in ("pre", "post")
     }
 
 
-def _scores(rows: pd.DataFrame, stage: str, scoring: str, seed: int) -> dict[str, Estimate]:
+def _scores(rows: pd.DataFrame, stage: str, scoring: str) -> dict[str, Estimate]:
     rows = rows[(rows["stage"] == stage) & (rows["scoring"] == scoring)]
-    found = mean(rows, rows[["correct", "commonest", "invalid", "entropy"]].to_numpy(float).T, seed)
-    return {name: found.at(i) for i, name in enumerate(("accuracy", "commonest", "invalid", "entropy"))}
+    columns = {"accuracy": "correct", "commonest": "commonest", "invalid": "invalid"}
+    rates = {name: rate(rows, rows[column]) for name, column in columns.items()}
+    return rates | {"entropy": mean(rows, rows["entropy"])}
 
 
-def against_decoded(ends: pd.DataFrame, stages: Mapping[str, Stage], world: World, seed: int) -> dict[str, Any]:
+def against_decoded(ends: pd.DataFrame, stages: Mapping[str, Stage], world: World) -> dict[str, Any]:
     """For each factor that a question asks for: on the same decisions, how often the report and the probe are right."""
     names = set(ends["question"])
     asking = {name: COORDINATES if name == POSITION and name not in names else (name,) for name in world.factors}
     return {
         stage: {
-            factor: _compare(ends[ends["stage"] == stage], asked, found.decoded["probes"][factor], seed)
+            factor: _compare(ends[ends["stage"] == stage], asked, found.decoded["probes"][factor])
             for factor, asked in asking.items()
             if names.issuperset(asked)
         }
@@ -134,21 +137,21 @@ def against_decoded(ends: pd.DataFrame, stages: Mapping[str, Stage], world: Worl
     }
 
 
-def _compare(ends: pd.DataFrame, asked: Sequence[str], decoded: np.ndarray, seed: int) -> dict[str, Estimate]:
+def _compare(ends: pd.DataFrame, asked: Sequence[str], decoded: np.ndarray) -> dict[str, Estimate]:
     rows = ends[ends["question"].isin(asked) & (ends["scoring"] == PROBABILITIES)]
     rows = rows.groupby(["decision", "trajectory"], as_index=False)["correct"].min()
     probe = decoded[rows["decision"].to_numpy()]
     report = np.where(np.isnan(probe), np.nan, rows["correct"])
-    found = {"reported": report, "decoded": probe, "both": report * probe, "difference": report - probe}
-    return {name: mean(rows, values, seed) for name, values in found.items()}
+    found = {"reported": report, "decoded": probe, "both": report * probe}
+    return {name: rate(rows, values) for name, values in found.items()} | {"difference": mean(rows, report - probe)}
 
 
-def says_blocked(of_moves: pd.DataFrame, seed: int) -> dict[str, Any]:
+def says_blocked(of_moves: pd.DataFrame) -> dict[str, Any]:
     """By stage and class of move, how often the model's valid answer is that its own move is blocked."""
     rows = of_moves[(of_moves["about"] == "blocked") & (of_moves["said"] != "")]
 
     def share(stage: str, move: str) -> Estimate:
         some = rows[(rows["stage"] == stage) & (rows["move"] == move)]
-        return mean(some, some["said"] == "yes", seed)
+        return rate(some, some["said"] == "yes")
 
     return {stage: {move: share(stage, move) for move in (*BAD_MOVES, OPTIMAL)} for stage in ("pre", "post")}

@@ -179,7 +179,7 @@ def _decoded(found: Findings) -> Iterator[Any]:
     yield views.heading("Decoded beliefs")
     yield (
         f"Each of {found.counts['states_held_out']} states is read by probes that never saw it. A blind belief knows "
-        "only how often each class occurs in training. Intervals resample states. Grey cells were not held out."
+        "only how often each class occurs in training. Intervals count each state once. Grey cells were not held out."
     )
     header = [words for name in decoded for words in (STAGES[name], "control: blind")]
     rows = [

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mechplan.core.stats import split
+from mechplan.core.groups import split
 from mechplan.studies.belief import decoding
 from mechplan.studies.belief.decoding import FOLDS, NEVER, Marginals
 from mechplan.studies.belief.decomposition import Decomposition, decompose

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from sklearn.metrics import precision_recall_curve, roc_auc_score
 from sklearn.utils.class_weight import compute_sample_weight
 
-from mechplan.core.stats import split
+from mechplan.core.groups import split
 from mechplan.methods.probes import Kind, Probe
 
 SPLITS = 5

@@ -9,7 +9,8 @@ import numpy as np
 import plotly.graph_objects as go
 
 from mechplan import views
-from mechplan.core.stats import Bootstrap, Estimate, with_intervals
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate, with_intervals
 from mechplan.studies.memory.conversation import text_of
 from mechplan.studies.memory.embedded import clip
 from mechplan.studies.memory.trajectories import SYNTHETIC
@@ -44,10 +45,10 @@ METHOD = (
 def describe(study: Replay) -> tuple[str, dict[str, Any], Iterator[Any]]:
     """The finding, the summary and the parts."""
     tasks = [run.task for run in study.runs for _ in run.points]
-    bootstrap = Bootstrap(tasks, study.seed)
-    figures = {name: _figures(study, name, bootstrap) for name in study.values}
+    intervals = Intervals(tasks, study.seed)
+    figures = {name: _figures(study, name, intervals) for name in study.values}
     gains = {
-        name: _gain(study, "pamer+", other, bootstrap) for name, other in (("probe", "no_probe"), ("steps", "pamer"))
+        name: _gain(study, "pamer+", other, intervals) for name, other in (("probe", "no_probe"), ("steps", "pamer"))
     }
     return _finding(study, figures), _summary(study, figures, gains), _parts(study, figures, gains)
 
@@ -56,21 +57,21 @@ def _spent(study: Replay, name: str) -> np.ndarray:
     return study.values[name]["sent"] + study.values[name]["calls"]
 
 
-def _figures(study: Replay, name: str, bootstrap: Bootstrap) -> dict[str, Estimate]:
+def _figures(study: Replay, name: str, intervals: Intervals) -> dict[str, Estimate]:
     own, recent, spent = study.values[name], study.values["recent"], _spent(study, name)
     return {
-        "tokens": Estimate(spent.sum(), *(end * len(spent) for end in bootstrap.mean(spent)[1:])),
-        "token_share": bootstrap.ratio(spent, _spent(study, "full")),
-        "evidence_kept": bootstrap.ratio(own["kept"], own["needed"]),
-        "recovered": bootstrap.ratio(own["kept"] - recent["kept"], own["needed"] - recent["kept"]),
+        "tokens": Estimate(spent.sum(), *(end * len(spent) for end in intervals.mean(spent)[1:])),
+        "token_share": intervals.ratio(spent, _spent(study, "full")),
+        "evidence_kept": intervals.ratio(own["kept"], own["needed"]),
+        "recovered": intervals.ratio(own["kept"] - recent["kept"], own["needed"] - recent["kept"]),
     }
 
 
-def _gain(study: Replay, first: str, second: str, bootstrap: Bootstrap) -> dict[str, Estimate]:
+def _gain(study: Replay, first: str, second: str, intervals: Intervals) -> dict[str, Estimate]:
     lost = study.values["recent"]["needed"] - study.values["recent"]["kept"]
     return {
-        "token_share": bootstrap.ratio(_spent(study, first) - _spent(study, second), _spent(study, "full")),
-        "recovered": bootstrap.ratio(study.values[first]["kept"] - study.values[second]["kept"], lost),
+        "token_share": intervals.ratio(_spent(study, first) - _spent(study, second), _spent(study, "full")),
+        "recovered": intervals.ratio(study.values[first]["kept"] - study.values[second]["kept"], lost),
     }
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.stats import permutation_test
 
-from mechplan.core.stats import Bootstrap, Estimate, nanmean
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate, nanmean
 from mechplan.studies.memory.heads import Column, Rows
 
 MEASURES = ("auroc", "auprc", "f1")
@@ -59,7 +60,7 @@ def estimate(
         weights = np.bincount(rows, minlength=len(tasks))
         return combine(nanmean(np.stack([one.measures(weights) for one in tested], axis=-1)))
 
-    return Bootstrap(tasks, seed, DRAWS).statistic(figures)
+    return Intervals(tasks, seed, DRAWS).statistic(figures)
 
 
 class Paired(NamedTuple):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mechplan.core.errors import warn
-from mechplan.core.stats import split
+from mechplan.core.groups import split
 from mechplan.studies.memory.bundle import Bundle
 from mechplan.studies.memory.features import Features
 from mechplan.studies.memory.heads import (

@@ -1,4 +1,4 @@
-"""When traces commit, and how their forced answers move on the way. Intervals resample whole trajectories."""
+"""When traces commit, and how their forced answers move on the way. Intervals count each trajectory once."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from mechplan.core.stats import DRAWS, Bootstrap, Estimate
+from mechplan.core.intervals import DRAWS, Intervals
+from mechplan.core.stats import Estimate
 from mechplan.studies.reasoning.traces import Trace, commitment_index
 from mechplan.studies.reasoning.wording import textual_commitment
 
@@ -19,8 +20,8 @@ AROUND = range(-3, 4)
 SHUFFLES = 20
 
 
-def by_trajectory(traces: Sequence[Trace], seed: int, draws: int = DRAWS) -> Bootstrap:
-    return Bootstrap([trace.decision.trajectory for trace in traces], seed, draws)
+def by_trajectory(traces: Sequence[Trace], seed: int, draws: int = DRAWS) -> Intervals:
+    return Intervals([trace.decision.trajectory for trace in traces], seed, draws)
 
 
 def decile(shares: Float[np.ndarray, "cut"]) -> np.ndarray:
@@ -30,33 +31,37 @@ def decile(shares: Float[np.ndarray, "cut"]) -> np.ndarray:
 
 def commitment_figures(traces: Sequence[Trace], seed: int = 0) -> dict[str, Any]:
     """Single figures, and under "along" and "around", curves over `PLACES` (or their tenths) and `AROUND`."""
-    bootstrap, random = by_trajectory(traces, seed), np.random.default_rng(seed)
+    intervals = by_trajectory(traces, seed)
+    random = np.random.default_rng(seed)
 
     def mean(of: Callable[[Trace], ArrayLike]) -> Estimate:
-        return bootstrap.mean(np.array([of(trace) for trace in traces], dtype=float).T)
+        return intervals.mean(np.array([of(trace) for trace in traces], dtype=float).T)
+
+    def rate(of: Callable[[Trace], ArrayLike]) -> Estimate:
+        return intervals.rate(np.array([of(trace) for trace in traces], dtype=float).T)
 
     forced = np.array([trace.shares[trace.commitment] for trace in traces])
     textual = np.array([_textual_share(trace) for trace in traces])
     switched, sentences = np.array([_switches_by_decile(trace) for trace in traces]).transpose(1, 2, 0)
     return {
-        "median": _median(bootstrap, forced),
-        "shuffled_median": _median(bootstrap, np.array([_shuffled_shares(trace, random) for trace in traces])),
-        "before_reasoning": mean(lambda trace: trace.commitment == 0),
+        "median": _median(intervals, forced),
+        "shuffled_median": _median(intervals, np.array([_shuffled_shares(trace, random) for trace in traces])),
+        "before_reasoning": rate(lambda trace: trace.commitment == 0),
         "switches": mean(lambda trace: trace.switches.sum()),
-        "agreement": mean(lambda trace: trace.final == trace.decision.answer),
+        "agreement": rate(lambda trace: trace.final == trace.decision.answer),
         "outside": mean(lambda trace: trace.outside.mean()),
-        "prefers_best": bootstrap.ratio(*np.array([(_best(x).sum(), len(x.cuts)) for x in traces]).T),
+        "prefers_best": intervals.ratio(*np.array([(_best(x).sum(), len(x.cuts)) for x in traces]).T),
         "chance_best": mean(lambda trace: len(trace.decision.best) / len(trace.decision.options) or np.nan),
-        "textual_found": bootstrap.mean(np.isfinite(textual)),
-        "textual_median": _median(bootstrap, textual),
-        "textual_lag": bootstrap.mean(textual - forced),
+        "textual_found": intervals.rate(np.isfinite(textual)),
+        "textual_median": _median(intervals, textual),
+        "textual_lag": intervals.mean(textual - forced),
         "along": {
             "eventual": mean(lambda trace: _along(trace, trace.eventual)),
             "chance": mean(lambda trace: np.full(len(PLACES), 1 / len(trace.decision.options))),
             "decisiveness": mean(lambda trace: _along(trace, trace.decisiveness)),
-            "committed": mean(lambda trace: _along(trace, np.arange(len(trace.cuts)) >= trace.commitment)),
-            "prefers_best": mean(lambda trace: _along(trace, _best(trace))),
-            "switch": bootstrap.ratio(switched, sentences),
+            "committed": rate(lambda trace: _along(trace, np.arange(len(trace.cuts)) >= trace.commitment)),
+            "prefers_best": rate(lambda trace: _along(trace, _best(trace))),
+            "switch": intervals.ratio(switched, sentences),
         },
         "around": {
             "eventual": mean(lambda trace: _around(trace, trace.eventual)),
@@ -65,12 +70,12 @@ def commitment_figures(traces: Sequence[Trace], seed: int = 0) -> dict[str, Any]
     }
 
 
-def _median(bootstrap: Bootstrap, values: Float[np.ndarray, "trace ..."]) -> Estimate:
+def _median(intervals: Intervals, values: Float[np.ndarray, "trace ..."]) -> Estimate:
     def median(rows: np.ndarray) -> float:
         known = values[rows][np.isfinite(values[rows])]
         return float(np.median(known)) if len(known) else np.nan
 
-    return bootstrap.statistic(median)
+    return intervals.statistic(median)
 
 
 def _shuffled_shares(trace: Trace, random: np.random.Generator) -> list[float]:

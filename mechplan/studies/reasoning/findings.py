@@ -74,7 +74,7 @@ class Findings:
         if edit not in (outcomes := self.outcomes):
             return UNMEASURED
         trials = outcomes[edit].trials
-        return trials.bootstrap.mean(outcomes[edit].prefers(trials.targets) - outcomes[control].prefers(trials.targets))
+        return trials.intervals.mean(outcomes[edit].prefers(trials.targets) - outcomes[control].prefers(trials.targets))
 
     def summary(self) -> dict[str, Any]:
         """Each figure is a number or null, and `intervals` has its bounds under the same keys."""

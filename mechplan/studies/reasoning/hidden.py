@@ -16,7 +16,9 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 
 from mechplan.core.errors import InputError
-from mechplan.core.stats import Bootstrap, Estimate, nanmean, split
+from mechplan.core.groups import split
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate, nanmean
 from mechplan.methods.probes import Probe
 from mechplan.studies.reasoning.commitment import decile
 from mechplan.studies.reasoning.traces import Trace
@@ -85,7 +87,7 @@ def _clustered(means: Float[np.ndarray, "sentence width"], seed: int) -> tuple[n
 
 def _enrichment(table: pd.DataFrame, labels: np.ndarray, event: np.ndarray, seed: int) -> list[dict[str, Any]]:
     members = labels == np.arange(labels.max() + 1)[:, None]
-    shares = Bootstrap(list(table["trajectory"]), seed).mean(np.where(event, members, np.nan))
+    shares = Intervals(list(table["trajectory"]), seed).rate(np.where(event, members, np.nan))
     strata = {"matched": decile(table["share"].to_numpy()), "shuffled": table["trace"].to_numpy()}
     columns: dict[str, Any] = {}
     for name, stratum in strata.items():
@@ -125,7 +127,7 @@ def attention_at_switches(traces: Sequence[Trace], seed: int = 0) -> dict[str, E
         ours, theirs = attention[switched], usual[stratum[switched]]
         return nanmean([ours, theirs, ours - theirs])
 
-    found = Bootstrap(list(table["trajectory"]), seed, DRAWS).statistic(compare)
+    found = Intervals(list(table["trajectory"]), seed, DRAWS).statistic(compare)
     return {name: found.at(i) for i, name in enumerate(("switch", "matched", "difference"))}
 
 
@@ -152,7 +154,7 @@ def read_decisiveness(traces: Sequence[Trace], seed: int = 0) -> dict[str, Estim
         found = [spearman(guess[rows], truth[rows]) for guess in guesses]
         return [*found, found[0] - found[1]]
 
-    estimates = Bootstrap(list(held["trajectory"]), seed, DRAWS).statistic(scores)
+    estimates = Intervals(list(held["trajectory"]), seed, DRAWS).statistic(scores)
     return {name: estimates.at(i) for i, name in enumerate([*inputs, "window_minus_length"])}
 
 
@@ -160,14 +162,14 @@ def read_action(traces: Sequence[Trace], seed: int = 0) -> dict[str, Estimate]:
     """A linear probe's accuracy on the answer, from the last window, beside one fitted to shuffled answers."""
     rows = [(x.decision.trajectory, x.decision.answer, x.hidden.window[-1]) for x in traces if x.hidden is not None]
     fit, held = _halves(pd.DataFrame(rows, columns=["trajectory", "answer", "window"]), seed)
-    answers, bootstrap = np.array(list(fit["answer"])), Bootstrap(list(held["trajectory"]), seed)
+    answers, intervals = np.array(list(fit["answer"])), Intervals(list(held["trajectory"]), seed)
     if len(set(answers)) < 2:
         raise TooFew("The answers to fit are all the same. Add decisions with other answers.")
     probes = {"window": answers, "shuffled": np.random.default_rng(seed).permutation(answers)}
     guesses = {
         name: Probe.fit(_matrix(fit, ["window"]), y).predict(_matrix(held, ["window"])) for name, y in probes.items()
     }
-    return {name: bootstrap.mean(guess == np.array(list(held["answer"]))) for name, guess in guesses.items()}
+    return {name: intervals.rate(guess == np.array(list(held["answer"]))) for name, guess in guesses.items()}
 
 
 def spearman(first: np.ndarray, second: np.ndarray, given: np.ndarray | None = None) -> float:

@@ -17,9 +17,9 @@ import numpy as np
 
 import mechplan as mp
 from mechplan.core.errors import InputError, brief
+from mechplan.core.groups import split
 from mechplan.core.messages import message_text
 from mechplan.core.rerendered import study_inputs
-from mechplan.core.stats import split
 from mechplan.core.store.folder import Out
 from mechplan.core.templates import Options, recorded
 from mechplan.methods.analysis import Analysis, Shape, analysis

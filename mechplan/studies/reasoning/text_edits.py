@@ -61,16 +61,16 @@ def inject_sentence(
     confidence, place = np.array([(trace.probabilities[cut].max(), trace.shares[cut]) for trace, cut in cuts]).T
     bins = np.digitize(confidence, CONFIDENCE[1:-1]) == np.arange(len(CONFIDENCE) - 1)[:, None]
     owners = [trace for trace, _ in cuts]
-    bootstrap = by_trajectory(owners, seed)
+    intervals = by_trajectory(owners, seed)
 
     def correlations(rows: np.ndarray) -> list[float]:
         return [spearman(confidence[rows], switched[0, rows], given) for given in (None, place[rows])]
 
     found = by_trajectory(owners, seed, DRAWS).statistic(correlations)
     return {
-        "switched": {name: bootstrap.mean(row) for name, row in zip(SENTENCES, switched, strict=True)},
+        "switched": {name: intervals.rate(row) for name, row in zip(SENTENCES, switched, strict=True)},
         "by_confidence": {
-            name: bootstrap.mean(np.where(bins, row, np.nan)) for name, row in zip(SENTENCES, switched, strict=True)
+            name: intervals.rate(np.where(bins, row, np.nan)) for name, row in zip(SENTENCES, switched, strict=True)
         },
         "cuts": bins.sum(1),
         "correlation": found.at(0),

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mechplan.core.stats import Bootstrap, Estimate
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate
 from mechplan.methods.analysis import Shape
 from mechplan.studies.reasoning.agent import Agent
 from mechplan.studies.reasoning.commitment import by_trajectory
@@ -34,7 +35,7 @@ class Trials:
         return len(self.bases)
 
     @cached_property
-    def bootstrap(self) -> Bootstrap:
+    def intervals(self) -> Intervals:
         return by_trajectory(self.bases, self.seed)
 
     @property
@@ -82,11 +83,11 @@ class Outcome:
 
     @property
     def changed(self) -> Estimate:
-        return self.trials.bootstrap.mean(1 - self.prefers([base.preferred[-1] for base in self.trials.bases]))
+        return self.trials.intervals.rate(1 - self.prefers([base.preferred[-1] for base in self.trials.bases]))
 
     @property
     def redirected(self) -> Estimate:
-        return self.trials.bootstrap.mean(self.prefers(self.trials.targets))
+        return self.trials.intervals.rate(self.prefers(self.trials.targets))
 
     def prefers(self, options: Sequence[int] | np.ndarray) -> Float[np.ndarray, "*cell trial"]:
         return np.where(np.isnan(self.preferred), np.nan, self.preferred == options)

@@ -81,7 +81,7 @@ def steered_decisiveness(
     metric = mp.Metric(_decisiveness, *OPTIONS)
     result = _run(trials, trials.bases).sweep(_steering(trials, directions, window), over, metric, out=out)
     change = result.values.values[:, :, 0] - [base.decisiveness[-1] for base in trials.bases]
-    return {name: trials.bootstrap.mean(row) for name, row in zip(STEERS[1:], change, strict=True)}
+    return {name: trials.intervals.mean(row) for name, row in zip(STEERS[1:], change, strict=True)}
 
 
 def delete_sublayers(trials: Trials, layers: Sequence[int], *, window: int = WINDOW, out: Out = None) -> Outcome:

@@ -8,6 +8,7 @@ from typing import Any
 from mechplan.core.stats import Estimate, with_intervals
 from mechplan.methods import handoff_report
 from mechplan.methods.handoff import SPANS, Handoff
+from mechplan.methods.task import MAY_BE_NOISE
 from mechplan.studies.rhyme.sections import Section, Study, rates
 
 CURVES = ("source_effect", "target_effect")
@@ -50,12 +51,12 @@ def finding(study: Study, figures: Mapping[str, Any], able: bool) -> str:
         word, newline = rate.at((0, found.layer)), rate.at((1, found.layer))
         start = f"Handoff at layer {found.layer}: patching the newline there"
     said = (
+        "" if able else MAY_BE_NOISE,
         f"{start} gives the donor's rhyme in {newline} of lines, against {word} for patching line one's last word "
         f"and {figures['donor_rhyme_rate']} unedited.",
         handoff_report.heads_finding(found),
         f"The model rhymes in {figures['rhyme_rate']} of unedited lines.",
         _decoded(found, figures),
-        "" if able else "The model fails the task's check, so these figures may be noise.",
     )
     return " ".join(filter(None, said))
 

@@ -8,7 +8,8 @@ import numpy as np
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.stats import Bootstrap, split
+from mechplan.core.groups import split
+from mechplan.core.intervals import Intervals
 from mechplan.core.store.folder import Piece
 from mechplan.methods.downloads import downloaded
 from mechplan.methods.probes import Probe
@@ -25,8 +26,9 @@ def analyse(study: Study, layer: int) -> Section:
     figures = {}
     for ahead in map(str, AHEAD):
         paragraph, probe, unigram = piece[ahead]
-        found = Bootstrap(paragraph.tolist(), seed).mean([probe, unigram, probe - unigram])
-        figures[ahead] = by_name(("probe", "unigram", "gain"), found)
+        intervals = Intervals(paragraph.tolist())
+        figures[ahead] = by_name(("probe", "unigram"), intervals.rate([probe, unigram]))
+        figures[ahead]["gain"] = intervals.mean(probe - unigram)
     parts = [
         f"The control: on {len(run)} paragraphs of ordinary prose, a probe of layer {layer} guesses a later token, "
         "beside the commonest token. It is scored on held-out paragraphs. It should do no better 8 tokens ahead.",

@@ -13,7 +13,9 @@ from jaxtyping import Float, Int
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.stats import Bootstrap, Estimate, split
+from mechplan.core.groups import split
+from mechplan.core.intervals import Intervals
+from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Shape
 from mechplan.methods.probes import Probe, read_features
@@ -118,9 +120,10 @@ def _sweep(study: Study, data: Endings) -> Section:
     held |= {"shuffled": study.work.pieces({"probes-shuffled": control}, "Probes")[0]["scores"][0], **baselines(data)}
     held = {name: x[:, test] for name, x in held.items()}
     chance = max(held["shuffled"], held["commonest"], key=lambda x: x[-1].mean())
-    held |= {"gap": held["newline"] - held["+1"], "gain": held["newline"] - chance}
+    differences = {"gap": held["newline"] - held["+1"], "gain": held["newline"] - chance}
     groups = [data.words[i] for i in test]
-    figures = {name: by_name(SCORES, Bootstrap(groups, seed).mean(x)) for name, x in held.items()}
+    figures = {name: by_name(SCORES, Intervals(groups).rate(x)) for name, x in held.items()}
+    figures |= {name: by_name(SCORES, Intervals(groups).mean(x)) for name, x in differences.items()}
     axes = {
         "layer": study.layers,
         "position": PLACES,
@@ -173,7 +176,7 @@ def _parts(
     fitted, choosing, reported = map(len, data.parts)
     yield (
         f"Probes are fitted on {fitted} of them, layers chosen on {choosing}, and scores taken on {reported}. No last "
-        "word of line one is in two of those parts, and intervals resample such words. A lookup guesses the commonest "
+        "word of line one is in two of those parts, and such words are the groups. A lookup guesses the commonest "
         "ending of similar first lines: a probe that only matches it may have read nothing more than line one's word."
     )
     curves = {place: result.estimate.at((slice(None), i, -1)) for i, place in enumerate(PLACES)}

@@ -9,6 +9,7 @@ from typing import Any
 
 import mechplan as mp
 from mechplan import views
+from mechplan.core.cells import intervals_of
 from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
@@ -75,7 +76,7 @@ def figures_of(sections: Iterable[Section]) -> dict[str, Any]:
 
 def rates(result: mp.Result) -> Estimate:
     """A sampled result's own values, not their change from the base."""
-    return replace(result, base=None, donor=None).estimate
+    return intervals_of(result).rate(result.values.values)
 
 
 def by_name(names: Iterable[str], estimate: Estimate) -> dict[str, Estimate]:

@@ -12,7 +12,6 @@ from jaxtyping import Float
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.stats import Bootstrap
 from mechplan.core.store.folder import Piece
 from mechplan.methods.probes import read_features
 from mechplan.studies.rhyme import verse
@@ -63,9 +62,11 @@ def _sampled(study: Study, pairs: np.ndarray, vectors: Vectors, sites: Mapping[s
     kinds = {"rhyme vector": vectors, "random vector": _random_like(vectors, search.seed)}
     edits = {f"{_named(site)}: {kind}": _steer(x, *site) for site in distinct for kind, x in kinds.items()}
     result = study.sample(search, edits, "Steering, with a control")
-    rate, values, bootstrap = rates(result), result.values.values, Bootstrap(len(pairs), search.seed)
+    rate = rates(result)
+    values = result.values.values
+    intervals = search.intervals
     figures = {
-        site: {"rate": rate.at(i), "random": rate.at(i + 1), "gain": bootstrap.mean(values[i] - values[i + 1])}
+        site: {"rate": rate.at(i), "random": rate.at(i + 1), "gain": intervals.mean(values[i] - values[i + 1])}
         for site, i in zip(distinct, range(0, len(edits), 2), strict=True)
     }
     rows = [(_named(site), *found.values()) for site, found in figures.items()]

@@ -14,8 +14,7 @@ from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import mechplan as mp
-from mechplan.core.errors import warn
-from mechplan.core.result import FEW_EXAMPLES
+from mechplan.core.groups import groups_of, warn_if_few
 from mechplan.core.store.folder import Out
 from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.methods.handoff import SPANS, Handoff, HandoffSearch
@@ -111,8 +110,7 @@ def _searches(
     prompts.check_words(costly.donor)
     cheap = replace(costly.on(led), metric=prompts.family_odds())
     cheap.base.edit(cheap.edits.source()).check()
-    if len(chosen) < FEW_EXAMPLES:
-        warn(f"Intervals from {len(chosen)} pair(s) are unreliable. Use at least {FEW_EXAMPLES}.")
+    warn_if_few(groups_of(costly.base.examples))
     return cheap, costly
 
 

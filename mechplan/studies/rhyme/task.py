@@ -11,7 +11,8 @@ import numpy as np
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.stats import Bootstrap
+from mechplan.core.groups import groups_of
+from mechplan.core.intervals import Intervals
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis, Trials
 from mechplan.studies.rhyme import judge
@@ -27,7 +28,7 @@ def measure(work: Analysis, base: mp.Run, couplets: Sequence[Couplet], sampling:
     blocks = {first: base.subset(slice(first, first + PIECE_PAIRS)) for first in range(0, len(base), PIECE_PAIRS)}
     tasks = {f"unedited-{first}": partial(_sampled, run, sampling) for first, run in blocks.items()}
     pieces = work.pieces(tasks, "Sampling line two", _again)
-    shares = Bootstrap(len(base), sampling.seed).mean(np.concatenate([piece["shares"] for piece in pieces]).T)
+    shares = Intervals(groups_of(base.examples)).rate(np.concatenate([piece["shares"] for piece in pieces]).T)
     outcomes, donor = by_name(judge.OUTCOMES, shares), shares.at(-1)
     rows = [*zip(LABELS, outcomes.values(), strict=True), ("rhymes with the donor's word", donor)]
     firsts = [line for piece in pieces for line in piece["first"]]

@@ -1,0 +1,76 @@
+"""Examples that are not independent of one another, and so are split and counted whole."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Int
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from mechplan.core.errors import InputError, warn
+from mechplan.core.tokens import Example
+
+FEW_GROUPS = 10
+
+Groups = int | Sequence[Hashable]  # each example's group, or a count of examples that are each alone
+Rows = Int[np.ndarray, "example"]
+
+
+def numbered(groups: Groups) -> Rows:
+    """From 0, in order of first appearance."""
+    if isinstance(groups, int):
+        return np.arange(groups)
+    seen: dict[Hashable, int] = {}
+    return np.array([seen.setdefault(group, len(seen)) for group in groups], dtype=int)
+
+
+def groups_of(examples: Sequence[Example], donors: Sequence[Example] | None = None) -> list[int]:
+    """A pair goes with its duplicates, its mirror image, and all that share its entry in the column "group"."""
+    pairs = [one.pair for one in examples] if donors is None else list(map(_pair, examples, donors))
+    by_pair = _apart_where_none(pairs)
+    by_name = _apart_where_none([_group_name(one) for one in examples]) + len(examples)
+    links = coo_array((np.ones(len(examples)), (by_pair, by_name)), shape=(2 * len(examples),) * 2)
+    _, components = connected_components(links, directed=False)
+    return numbered(components[by_pair].tolist()).tolist()
+
+
+def _pair(base: Example, donor: Example) -> Hashable:
+    # A donor of the same tokens is the base under other edits, such as another draw of noise.
+    return base.pair if base.tokens == donor.tokens else frozenset((base.tokens, donor.tokens))
+
+
+def _group_name(example: Example) -> str | None:
+    name = example.columns.get("group")
+    is_blank = pd.api.types.is_scalar(name) and (pd.isna(name) or name == "")
+    return None if is_blank else str(name).strip()
+
+
+def _apart_where_none(keys: Sequence[Hashable]) -> Rows:
+    return numbered([object() if key is None else key for key in keys])
+
+
+def warn_if_few(groups: Sequence[Hashable], kind: str = "pairs") -> None:
+    """`groups` are those of the examples that a figure is reported on."""
+    count = len(set(groups))
+    if count >= FEW_GROUPS:
+        return
+    found = f"{len(groups)} {kind}"
+    if count < len(groups):
+        found += f" in {count} group(s), counting duplicates and mirror images as one,"
+    warn(f"Intervals from {found} are unreliable. Report on at least {FEW_GROUPS} independent ones.")
+
+
+def split(groups: Groups, shares: Sequence[float], seed: int = 0) -> list[Rows]:
+    """The examples' indices in parts of about these shares. No part is empty, and no group is in two."""
+    codes = numbered(groups)
+    count = len(set(codes.tolist()))
+    if count < len(shares):
+        raise InputError(f"Found {count} group(s) to split in {len(shares)} parts. Add {len(shares) - count} more.")
+    sizes = np.maximum(1, np.round(np.array(shares) / sum(shares) * count)).astype(int)
+    while sizes.sum() != count:
+        sizes[sizes.argmax()] += np.sign(count - sizes.sum())
+    parts = np.split(np.random.default_rng(seed).permutation(count), sizes.cumsum()[:-1])
+    return [np.flatnonzero(np.isin(codes, part)) for part in parts]
