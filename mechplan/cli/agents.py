@@ -41,4 +41,4 @@ def endpoint(url: str | None, model: str | None, max_tokens: int, uses: dict[str
         raise InputError(f"{needing[0]} needs --endpoint URL and --endpoint-model NAME. There is no default endpoint.")
     if (url or model) and not needing:
         raise InputError(f"An endpoint is named, and nothing would use it. Add {' or '.join(uses)}.")
-    return memory.Endpoint(url, model, max_tokens=max_tokens) if needing else None
+    return memory.Endpoint(url, model, max_tokens=max_tokens) if url and model else None

@@ -1,4 +1,4 @@
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -36,7 +36,8 @@ def handoff(
     ray: options.Ray = None,
 ) -> None:
     """Find the layer at which information moves to a later position, and the heads that carry it."""
-    chosen = {"heads": options.parse_heads(heads), "head_layers": options.parse_layers(head_layers, "--head-layers")}
+    chosen: dict[str, Any] = {"heads": options.parse_heads(heads)}
+    chosen["head_layers"] = options.parse_layers(head_layers, "--head-layers")
     runtime = options.runtime(memory_gb, workers, ray)
     chat = options.parse_template_options(template_options)
     task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos, **chat)

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -44,7 +44,7 @@ def memory(
     server = agents.endpoint(
         endpoint, endpoint_model, endpoint_tokens, uses | {"--labels annotator": labels == "annotator"}
     )
-    chosen = {
+    chosen: dict[str, Any] = {
         "limit": limit,
         "every": every,
         "policy": study.Policy(min_tokens, max_tokens, restore_tokens=restore_tokens),

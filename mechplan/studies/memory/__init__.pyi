@@ -1,0 +1,13 @@
+from .bundle import Bundle as Bundle
+from .controller import Controller as Controller
+from .controller import Policy as Policy
+from .endpoint import Annotator as Annotator
+from .endpoint import Endpoint as Endpoint
+from .endpoint import LLMSelector as LLMSelector
+from .endpoint import LLMSummariser as LLMSummariser
+from .generated import generate_runs as generate_runs
+from .preaction import study_preaction as study_preaction
+from .replay import study_memory as study_memory
+from .similarity import Similarity as Similarity
+from .store import Store as Store
+from .trajectories import read_trajectories as read_trajectories
