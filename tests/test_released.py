@@ -30,7 +30,17 @@ COMPUTED_AGAIN = {f"bfloat16-{case}" for case in ("log-prob", "sampled", "attrib
 # Two steering sweeps are named after the bytes of vectors, which a half-finished run has yet to compute.
 RENAMED = {"rhyme": 2}
 # These say how a run was made, or word its figures, and a later release may do both differently.
-UNCOMPARED = {"finding", "note", "title", "versions", "executor", "noise_floor", "format_version"}
+UNCOMPARED = {
+    "intervals",
+    "interval",
+    "finding",
+    "note",
+    "title",
+    "versions",
+    "executor",
+    "noise_floor",
+    "format_version",
+}
 ROUNDING = {"float32": 2e-4, "bfloat16": 0.2}
 
 
