@@ -112,7 +112,7 @@ def heatmap(
     bounds: tuple[np.ndarray, np.ndarray] | None = None,
     marked: Bool[np.ndarray, "row column"] | None = None,
 ) -> Block:
-    """A map centred on zero. A cell that was not measured is grey; `bounds` show on hover."""
+    """A map centred on zero. A cell that was not measured is grey; `bounds` show on hover, `marked` as dots."""
     xs, ys = ([label(value) for value in np.asarray(axis).tolist()] for axis in (columns, rows))
     grid = go.Heatmap(
         z=np.asarray(values, dtype=float).tolist(),
@@ -130,23 +130,8 @@ def heatmap(
     bare = {"showgrid": False, "zeroline": False, "type": "category"}
     plot = go.Figure(grid).update_layout(plot_bgcolor="#cccccc").update_xaxes(bare).update_yaxes(bare)
     if marked is not None and marked.any():
-        plot.add_trace(_dots(xs, ys, marked))
+        plot.update_traces(text=np.where(marked, DOT, "").tolist(), texttemplate="%{text}", textfont_size=14)
     return figure(plot, title, x_title, y_title, height=min(800, max(300, 140 + 22 * len(ys))))
-
-
-def _dots(xs: Sequence[Any], ys: Sequence[Any], marked: Bool[np.ndarray, "row column"]) -> go.Heatmap:
-    """As a second, transparent map, since points would pad the axes."""
-    return go.Heatmap(
-        z=np.zeros(marked.shape).tolist(),
-        x=xs,
-        y=ys,
-        text=np.where(marked, DOT, "").tolist(),
-        texttemplate="%{text}",
-        textfont={"color": "#111111", "size": 12},
-        colorscale=[[0, "rgba(0,0,0,0)"], [1, "rgba(0,0,0,0)"]],
-        showscale=False,
-        hoverinfo="skip",
-    )
 
 
 def _ticks(values: Sequence[Any]) -> dict[str, Any]:

@@ -122,7 +122,7 @@ def test_a_real_effect_is_marked_in_the_table_and_on_the_map(random):
     found = mp.Result.from_arrays(values, axes)
     assert np.argwhere(found.clear.values).tolist() == [[8, 6]]
     assert [line.split()[:2] for line in repr(found).splitlines() if line.endswith("*")] == [["8", "6"]]
-    dots = mp.Report("Heads", [found]).blocks[0]["figure"]["data"][1]["text"]
+    dots = mp.Report("Heads", [found]).blocks[0]["figure"]["data"][0]["text"]
     assert np.argwhere(np.array(dots) != "").tolist() == [[8, 6]]
 
 
