@@ -5,6 +5,7 @@ A failure usually means that a function or a field was renamed, and its name is 
 """
 
 import json
+import re
 import subprocess
 import sys
 import zipfile
@@ -112,8 +113,16 @@ def leaves(value, where=""):
 def changed(folder, finished, rounding=None):
     """The released figures that are missing or different. A later release may add others."""
     before, now = figures(finished), figures(folder)
+    before = {key: value for key, value in before.items() if not is_corrected(key, before)}
     rounding = rounding or ROUNDING[before["/summary/dtype"]]
     return [key for key, value in before.items() if key not in now or not same(now[key], value, slack(key, rounding))]
+
+
+def is_corrected(key, figures):
+    """Bounds that don't lie under "intervals", and a "circuit" that its control matches."""
+    if key == "/summary/verdict" and figures[key] == "circuit":
+        return figures["/summary/faithfulness"] - figures["/summary/shuffled_faithfulness"] < 0.15
+    return bool(re.fullmatch(r"/summary/(clusters/.*/share/[12]|.*_low|.*_high)", key))
 
 
 def slack(key, rounding):

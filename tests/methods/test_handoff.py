@@ -36,7 +36,7 @@ def toward_the_donor(model, pairs):
 
 def test_a_target_before_the_source_gets_no_handoff(tiny_model):
     model, pairs = tiny_model("llama"), tiny.pairs(target=["and"] * 3)
-    report = mp.find_handoff(model, pairs, metric=toward_the_donor(model, pairs))
+    report = mp.find_handoff(model, pairs, metric=toward_the_donor(model, pairs), force=True)
     assert report.verdict == "no handoff" and report.target_effect == [0, 0, 0]
     assert report.source_effect[0] == pytest.approx(1, abs=1e-4)
 
