@@ -93,7 +93,7 @@ def nnsight_heads(model: Any, pairs: mp.Pairs) -> Timing:
 def warmed(name: str) -> Any:
     model = mp.load(name, dtype="float32")
     run = mp.Run(model, ["Once upon a time"])
-    run[mp.logits()]
+    run.edit(mp.patch(mp.head(0, 0), 0))[mp.logits()]  # the checks that a model gets only once
     with torch.no_grad():
         model(run.tokens)
     return model
