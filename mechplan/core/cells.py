@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,12 +29,7 @@ class Strongest(NamedTuple):
 
 
 def intervals_of(result: Result) -> Intervals:
-    facts = result.provenance
-    count = result.values.sizes["example"]
-    groups = facts.get("groups")
-    if groups is not None and len(groups) != count:
-        raise InputError(f'The result has {count} examples, and provenance["groups"] {len(groups)}. Give one for each.')
-    return Intervals(count if groups is None else groups, facts.get("seed", 0))
+    return Intervals(_groups(result), result.provenance.get("seed", 0))
 
 
 def effects(result: Result) -> Float[np.ndarray, "cell"]:
@@ -73,8 +68,8 @@ def clear(result: Result, cells: Cells) -> Bool[np.ndarray, "cell"]:
 
 
 def counted(result: Result) -> str:
-    groups = result.provenance.get("groups")
-    return f"{result.values.sizes['example']} examples" + ("" if groups is None else f" in {len(set(groups))} groups")
+    groups = _groups(result)
+    return f"{len(groups)} examples" + (f" in {len(set(groups))} groups" if len(set(groups)) < len(groups) else "")
 
 
 def clear_words(result: Result, mark: str, shown: Bool[np.ndarray, "*cell"]) -> str:
@@ -97,6 +92,20 @@ def noise_words(provenance: Mapping[str, Any]) -> str:
     # Version 0.1.0 recorded no precision, and measured something else.
     dtype = provenance.get("dtype", "half precision")
     return f"In {dtype}, an edit that changes nothing moves the metric by up to {floor:.2g}."
+
+
+def _groups(result: Result) -> Sequence[Hashable]:
+    """By the examples' ids where it has them, since a user may keep some examples and all of the provenance."""
+    ids = result.values["example"].values.tolist()
+    groups = result.provenance.get("groups")
+    if groups is None:
+        return range(len(ids))
+    if "grouped" in result.provenance:
+        group_of = dict(zip(result.provenance["grouped"], groups, strict=True))
+        return [group_of.get(name, (name,)) for name in ids]
+    if len(groups) != len(ids):
+        raise InputError(f'The result has {len(ids)} examples, and provenance["groups"] {len(groups)}. Give one each.')
+    return list(groups)
 
 
 def _estimates(result: Result, cells: Cells) -> Estimate:

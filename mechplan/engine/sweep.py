@@ -107,7 +107,7 @@ def provenance(
     }
     groups = groups_of(run.examples, None if donor is None else donor.examples)
     if len(set(groups)) < len(run):
-        facts["groups"] = groups
+        facts |= {"groups": groups, "grouped": _ids(run)}
     if metric is not None:
         facts["metric"] = metric.name
         facts["sampling"] = [dataclasses.asdict(read) for read in metric.reads if isinstance(read, Sampling)]

@@ -36,6 +36,11 @@ def test_three_pairs_twenty_times_over_are_three_pairs(tiny_model, tmp_path):
     np.testing.assert_allclose(*changes, atol=1e-4)
 
 
+def test_some_of_a_results_examples_keep_their_groups(tiny_model):
+    whole = mp.Run(tiny_model("llama"), mp.Pairs(**MIRRORS, **ANSWERS).base).measure(mp.log_prob())
+    assert "3 examples in 2 groups" in repr(mp.Result(whole.values[[3, 1, 0]], provenance=whole.provenance))
+
+
 def test_a_users_groups_join_with_mirror_images(tiny_model):
     names = ["a", "b", None, "b", "", float("nan")]
     table = pd.DataFrame({**MIRRORS, **ANSWERS, "group": names})
