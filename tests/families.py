@@ -1,6 +1,7 @@
 """A tiny random model of every decoder family that both TransformerLens and transformers ship."""
 
 import dataclasses
+from importlib.metadata import version
 
 import tiny
 import torch
@@ -10,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 NAMES = sorted(name for name, kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items() if kind in SUPPORTED_ARCHITECTURES)
 NAMES.remove("gemma3n")  # which can't be built without timm
+ON_3 = version("transformer-lens").startswith("3.")
 LAYERS = 3
 HEADS = 4
 

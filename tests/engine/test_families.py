@@ -13,6 +13,7 @@ import mechplan as mp
 PAGE = Path(__file__).parents[2] / "docs" / "families.md"
 # One of each kind that a method has to treat in its own way.
 SAMPLE = "bloom cohere deepseek_v3 falcon_h1 gemma4_text gptj granite jamba mamba olmo2 openai-gpt opt"
+on_4 = pytest.mark.skipif(families.ON_3, reason="the table is for TransformerLens 4")
 
 
 def documented():
@@ -23,6 +24,7 @@ def documented():
     return {name: row[1 : 1 + width] for row in rows for name in re.findall("`(.+?)`", row[0])}
 
 
+@on_4
 def test_the_table_has_every_family_and_most_cells_are_right():
     table = documented()
     cells = [cell for row in table.values() for cell in row]
@@ -31,6 +33,7 @@ def test_the_table_has_every_family_and_most_cells_are_right():
     assert f"{cells.count('right')} of its {len(cells)} cells" in PAGE.read_text()
 
 
+@on_4
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
 @pytest.mark.parametrize("name", families.NAMES)
@@ -41,6 +44,13 @@ def test_a_family_is_right_or_refused_as_the_table_says(name, full, tmp_path):
     model = mp.load(folder, device="cpu")
     verdicts = [family_oracle.verdict(method, model, tiny.reference(folder)) for method in family_oracle.METHODS]
     assert ["right" if verdict == "right" else "refused" for verdict in verdicts] == documented()[name], verdicts
+
+
+@pytest.mark.skipif(not families.ON_3, reason="later bridges have these right")
+@pytest.mark.parametrize("name", ["cohere", "openai-gpt"])
+def test_a_bridge_that_changes_its_model_is_refused(name, tmp_path):
+    with pytest.raises(mp.InputError, match="other logits.*upgrade TransformerLens"):
+        mp.load(families.save(name, tmp_path))
 
 
 @pytest.mark.parametrize("method", family_oracle.METHODS)

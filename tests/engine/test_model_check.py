@@ -18,6 +18,7 @@ import mechplan as mp
 from mechplan.engine.models.parts import Unsplittable
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the plain executor")
+on_4 = pytest.mark.skipif(families.ON_3, reason="TransformerLens 3.9 bridges these wrongly")
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,7 @@ def family(tmp_path_factory):
     return functools.cache(build)
 
 
+@on_4
 @pytest.mark.parametrize("name", ["cohere", "granite"])
 def test_attribution_sums_to_logits_that_are_scaled(name, family):
     model, reference = family(name)
@@ -38,6 +40,11 @@ def test_attribution_sums_to_logits_that_are_scaled(name, family):
     scores = [family_oracle.Plain(reference, pair).score().item() for pair in range(len(BASES))]
     np.testing.assert_allclose(parts.values.sum("part"), scores, rtol=1e-3)
     assert verdict("attribution", model, reference) == "right"
+
+
+@pytest.mark.skipif(not families.ON_3, reason="later bridges pass gradients here")
+def test_a_hook_point_that_passes_no_gradient_is_refused(family):
+    assert "gradient" in verdict("attribution", *family("granite"))
 
 
 def test_latent_attention_has_whole_heads(family):
@@ -264,6 +271,7 @@ LATER_CHANGES = {
 }
 
 
+@on_4
 @pytest.mark.parametrize("change", LATER_CHANGES)
 def test_a_change_after_the_first_use_is_followed(change, tmp_path):
     model = mp.load(families.save("cohere", tmp_path), device="cpu")

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from mechplan.core.edges import EdgeGraph, Stage
 from mechplan.engine.gradients.passes import Batch
+from mechplan.engine.models.parts import Unsplittable
 from mechplan.engine.models.wiring import Spot, Wiring
 
 INPUT = ("resid", 0)
@@ -99,7 +100,9 @@ def _backward(
 
     with torch.enable_grad():
         scores = batch.scores(batch.run({spot: partial(watch, spot) for spot in (*seen_at, *slopes_at)}))
-        slopes = torch.autograd.grad(scores.sum(), list(nudges.values()))
+        slopes = torch.autograd.grad(scores.sum(), list(nudges.values()), allow_unused=True)
+    if any(slope is None for slope in slopes):
+        raise Unsplittable("one of its hook points passes no gradient")
     return scores.detach(), seen, {spot: slope.float() for spot, slope in zip(nudges, slopes, strict=True)}
 
 

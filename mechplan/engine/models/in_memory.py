@@ -140,7 +140,7 @@ def _check_logits(model: Any, bridge: Any, expected: Pass) -> None:
         raise InputError(
             f"Through TransformerLens, this {type(model).__name__} gives other logits than it does alone (by "
             f"{gap:.2g}). The bridge may pass by a hook or a module of your own. Take that out, load the model, "
-            "and add it to the bridge as a hook."
+            "and add it to the bridge as a hook. If you have none, upgrade TransformerLens."
         )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from contextlib import suppress
+from importlib.metadata import version
 from os import PathLike
 from typing import Any
 
@@ -17,6 +18,7 @@ from mechplan.engine.models.devices import check_room, checked_dtype, choose_dev
 from mechplan.engine.models.failures import explained
 
 _OF_TRANSFORMERLENS = {"TransformerBridge", "HookedTransformer"}
+_TESTED_ON_3 = ("gpt2", "gpt_neox", "gpt_oss", "llama", "qwen3", "qwen3_5", "gemma2", "gemma3")
 
 
 def load(
@@ -114,12 +116,24 @@ def _booted(checkpoint: Checkpoint, tokenizer: Any, dtype: torch.dtype, place: t
 
     source = checkpoint.source
     with explained(source, checkpoint.revision), patches.whole_checkpoints():
-        if checkpoint.adapter is None:
+        if checkpoint.adapter is None and _is_bridged_faithfully(checkpoint.config):
             where = {"device": place} if device_map is None else {"device_map": device_map}
             return booting.boot(source, tokenizer, dtype=dtype, revision=checkpoint.revision, **where)
         kind = get_hf_model_class_for_architecture(booting.architecture(checkpoint.config))
-        model = peft_layers.with_adapter(checkpoint, tokenizer, kind, dtype=dtype, device_map=device_map)
-        return booting.boot_model(model.to(place) if device_map is None else model, source, tokenizer)
+        options = {"dtype": dtype, "device_map": device_map}
+        if checkpoint.adapter is None:
+            model = kind.from_pretrained(source, revision=checkpoint.revision, attn_implementation="eager", **options)
+        else:
+            model = peft_layers.with_adapter(checkpoint, tokenizer, kind, **options)
+        model = model.to(place) if device_map is None else model
+        if _is_bridged_faithfully(checkpoint.config):
+            return booting.boot_model(model, source, tokenizer)
+        return in_memory.bridged(model, source, tokenizer, None, None)  # which compares their logits
+
+
+def _is_bridged_faithfully(config: Any) -> bool:
+    """TransformerLens 3.9 changes what some families compute, such as Cohere."""
+    return not version("transformer-lens").startswith("3.") or config.model_type.removesuffix("_text") in _TESTED_ON_3
 
 
 def _from_memory(given: Any, device: Any, dtype: Any, tokenizer: Any) -> Any:
