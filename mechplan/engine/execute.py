@@ -61,6 +61,11 @@ def read_blocks(runs: Sequence[Run], reads: Sequence[Readable]) -> Iterator[Bloc
     return execute(runs[0], request, ~request.absent, lambda block: block, "Running")
 
 
+def uncopied(run: Run, *reads: Readable) -> Iterator[list[Any]]:
+    """Each example's values, as parts of their blocks. A copy of each would cost a launch."""
+    return in_order(read_blocks([run], reads), len(run))
+
+
 def in_order(blocks: Iterator[Block], count: int) -> Iterator[list[Any]]:
     """Each cell's values, by run and then by example, for runs of `count` examples."""
     waiting: dict[int, list[Any]] = {}

@@ -25,7 +25,7 @@ from mechplan.core.sites import Site, Source, logits
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, common_prefix
 from mechplan.engine import export, means, subset, sweep
-from mechplan.engine.execute import in_order, read_blocks
+from mechplan.engine.execute import uncopied
 from mechplan.engine.executors.blocks import own_copy
 from mechplan.engine.models.adapter import Hook
 from mechplan.engine.planning.binding import Placed, bind
@@ -103,7 +103,7 @@ class Run:
 
     def stream(self, *reads: Readable) -> Iterator[list[Any]]:
         """For each example in turn, what a metric with these reads would be given. Memory stays flat."""
-        for values in in_order(read_blocks([self], reads), len(self)):
+        for values in uncopied(self, *reads):
             yield list(map(own_copy, values))
 
     def read(self, site: Readable) -> list[Any]:
@@ -112,7 +112,7 @@ class Run:
 
     def __getitem__(self, site: Readable) -> Float[Tensor, "example pos ..."]:
         """The slices at a site, stacked, in float32."""
-        slices = [value for (value,) in in_order(read_blocks([self], [site]), len(self))]
+        slices = [value for (value,) in uncopied(self, site)]
         if len(shapes := {tuple(one.shape) for one in slices}) > 1:
             raise InputError(
                 f"The examples' slices differ in shape ({brief(sorted(shapes))}), so they can't be stacked. "

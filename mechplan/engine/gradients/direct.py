@@ -10,6 +10,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from mechplan.core.sites import Site, final
+from mechplan.engine.execute import uncopied
 from mechplan.engine.gradients.passes import Found, fitted
 from mechplan.engine.gradients.scoring import chosen_logits
 from mechplan.engine.models.parts import Unsplittable, part_hooks
@@ -59,7 +60,7 @@ def passes_of(run: Run) -> Iterator[range]:
 def _read(wiring: Wiring, run: Run) -> Seen:
     sites = {spot: Site(name, pos=-1) for spot, name in part_hooks(wiring).items()}
     sites["final", 0] = final()
-    read = zip(*run.stream(*sites.values()), strict=True)
+    read = zip(*uncopied(run, *sites.values()), strict=True)
     return {spot: torch.cat(values) for spot, values in zip(sites, read, strict=True)}
 
 

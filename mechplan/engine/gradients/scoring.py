@@ -15,6 +15,7 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.metrics import Answers, Column, Metric, Readable
 from mechplan.core.sites import Site, Source
 from mechplan.core.tokens import Example, Tokens, common_prefix
+from mechplan.engine.execute import uncopied
 from mechplan.engine.session import Session
 
 if TYPE_CHECKING:
@@ -106,7 +107,7 @@ class _Fixed:
     """A column, or a site in another run."""
 
     def __init__(self, run: Run, read: Column | Source):
-        self.values = [value for (value,) in run.stream(read)]
+        self.values = [value for (value,) in uncopied(run, read)]
         self.stacks = isinstance(read, Source)
         self.shapes = [value.shape if self.stacks else None for value in self.values]
 
