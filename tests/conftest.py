@@ -78,6 +78,16 @@ def tiny_model(tiny_folder):
     return functools.cache(load)
 
 
+@pytest.fixture
+def model_with(tiny_model, monkeypatch):
+    def with_template(template):
+        model = tiny_model("gpt2")
+        monkeypatch.setattr(model.tokenizer, "chat_template", template)
+        return model
+
+    return with_template
+
+
 @pytest.fixture(scope="session")
 def gpt2():
     return mp.load("openai-community/gpt2", device="cpu")

@@ -41,16 +41,6 @@ def theirs(tokenizer, messages, **options):
     return tuple(tokenizer.apply_chat_template(messages, return_dict=True, **options)["input_ids"])
 
 
-@pytest.fixture
-def model_with(tiny_model, monkeypatch):
-    def with_template(template):
-        model = tiny_model("gpt2")
-        monkeypatch.setattr(model.tokenizer, "chat_template", template)
-        return model
-
-    return with_template
-
-
 @pytest.mark.filterwarnings("error::mechplan.MechplanWarning")
 @pytest.mark.parametrize("name", sorted(templates.ALL.keys() - {"DATED", "PARTS_ONLY"}))
 def test_messages_give_exactly_the_templates_ids(name):

@@ -23,16 +23,6 @@ ASKED = [{"role": "user", "content": "When John and Mary went"}]
 SUFFIX = '\n\n{\n  "action": "'
 
 
-@pytest.fixture
-def model_with(tiny_model, monkeypatch):
-    def with_template(template):
-        model = tiny_model("gpt2")
-        monkeypatch.setattr(model.tokenizer, "chat_template", template)
-        return model
-
-    return with_template
-
-
 def theirs(model, **options):
     found = model.tokenizer.apply_chat_template(ASKED, add_generation_prompt=True, return_dict=True, **options)
     return tuple(found["input_ids"])
