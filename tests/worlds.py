@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import softmax
 
 from mechplan.core.metrics import Sample
+from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.belief.visits import Visits
-from mechplan.studies.reasoning.decisions import Decision
 
 
 class Corridor:

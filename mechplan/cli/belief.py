@@ -42,7 +42,7 @@ def belief(
     ray: options.Ray = None,
 ) -> None:
     """Split an agent's regret on a grid into what it didn't know and what it didn't use."""
-    from mechplan.studies.reasoning.grid import DoorKey
+    from mechplan.studies.agents.grid import DoorKey
 
     grid = DoorKey() if layout is None else DoorKey.read(layout)
     runtime = options.runtime(memory_gb, workers, ray)

@@ -42,7 +42,7 @@ def discover(
     inputs = [task.pairs, model, threshold, steps, prepend_bos, seed, *loading.naming, *task.identity]
     out = options.folder(out, "discover", *inputs)
     from mechplan.engine.gradients.passes import check_equal_lengths
-    from mechplan.methods.discovery import checked_halves
+    from mechplan.methods.circuits.discovery import checked_halves
 
     outline = options.outline(loading)
     used = task.usable(outline, ("prompt",))

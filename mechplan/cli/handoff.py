@@ -44,14 +44,12 @@ def handoff(
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     inputs = [task.pairs, model, chosen, align, prepend_bos, seed, *loading.naming, *task.identity]
     out = options.folder(out, "handoff", *inputs)
-    from mechplan.methods.preflight import check_spans
-
     outline = options.outline(loading)
     outline.check_heads(chosen["heads"], chosen["head_layers"])
     used = task.usable(outline, () if align else SPANS)
     used = used or mp.ioi_pairs(seed=seed, model=outline, prepend_bos=prepend_bos)
     base, donor = task.checked_runs(outline, used)
-    check_spans(base, donor, SPANS, align)
+    base.edit(mp.patch(mp.resid(0, name), donor, align=align) for name in SPANS).check()
     loaded = options.load(loading)
     scoring = task.start(loaded, used, runtime)
     report = mp.find_handoff(

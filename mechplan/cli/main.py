@@ -1,15 +1,23 @@
 """The `mechplan` command."""
 
-import importlib
 import sys
 import warnings
 from typing import Any
 
 import typer
 
+from mechplan.cli.belief import belief
+from mechplan.cli.check import check
+from mechplan.cli.discover import discover
+from mechplan.cli.handoff import handoff
+from mechplan.cli.memory import memory
+from mechplan.cli.probe import probe
+from mechplan.cli.reasoning import reasoning
+from mechplan.cli.report import report
+from mechplan.cli.rhyme import rhyme
 from mechplan.core.errors import InputError, MechplanWarning
 
-COMMANDS = ("check", "handoff", "discover", "rhyme", "reasoning", "belief", "probe", "memory", "report")
+COMMANDS = (check, handoff, discover, rhyme, reasoning, belief, probe, memory, report)
 MOST_WARNINGS = 8
 INTERRUPTED = 130
 
@@ -21,7 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in COMMANDS:
-    app.command()(getattr(importlib.import_module(f"mechplan.cli.{command}"), command))
+    app.command()(command)
 
 
 def main(arguments: list[str] | None = None) -> None:

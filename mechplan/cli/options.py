@@ -88,7 +88,7 @@ class Loading:
 
 def outline(loading: Loading) -> Any:
     """The model without its weights, to check a command's other flags and its inputs against."""
-    from mechplan.methods.sizes import read_outline, read_placement
+    from mechplan.loading import read_outline, read_placement
 
     _quiet_transformers()
     read_placement(loading.device, loading.dtype)

@@ -90,7 +90,7 @@ class Task:
 
     def check_gradients(self, steps: int) -> None:
         from mechplan.engine.gradients.passes import check_metric
-        from mechplan.methods.discovery import FLAT_AT_BASE
+        from mechplan.methods.circuits.discover import FLAT_AT_BASE
 
         if self.metric != "kl":
             check_metric(self.metric)
@@ -105,12 +105,9 @@ class Task:
 
     def checked_runs(self, outline: Any, pairs: Any) -> tuple[Any, Any]:
         """The base's run and the donor's on a model's outline, once the prompts and the answers are seen to fit it."""
-        from mechplan.methods.patching import paired_runs
-        from mechplan.methods.preflight import check_reads
-
-        runs = paired_runs(outline, pairs)
+        runs = mp.Run.paired(outline, pairs)
         for run in runs:
-            check_reads(run, () if self.metric == "kl" else self.metric.reads)
+            run.check(*(() if self.metric == "kl" else self.metric.reads))
         return runs
 
     def start(self, model: Any, pairs: Any, runtime: Any) -> Any:

@@ -53,7 +53,7 @@ def rhyme(
     ray: options.Ray = None,
 ) -> None:
     """Find where a model holds its rhyme, and whether it uses it: probes, patching, the handoff and steering."""
-    from mechplan.methods.sizes import Size
+    from mechplan.loading import Size
     from mechplan.studies.rhyme import judge
     from mechplan.studies.rhyme.couplets import read_couplets
     from mechplan.studies.rhyme.forecast import forecast

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri, stdtrit
 
-from mechplan.core.groups import Groups, Rows, numbered
+from mechplan.core.groups import Groups, Rows, numbered, warn_if_few
 from mechplan.core.stats import Estimate, divide, mean_ratio, nanmean
 
 TAIL = 0.025
@@ -25,13 +25,21 @@ ByGroup = Float[np.ndarray, "*cell group"]
 
 
 class Intervals:
-    """Values have the examples on their last axis. NaN marks an example that was not measured."""
+    """95% intervals. `groups` names each example's group, as `run.groups` does, or counts examples that stand alone.
+
+    Values have the examples on their last axis, and NaN marks one that was not measured. `seed` and `draws` are
+    for the bootstrap.
+    """
 
     def __init__(self, groups: Groups, seed: int = 0, draws: int = DRAWS):
         self._group = numbered(groups)
         self._count = int(self._group.max(initial=0)) + 1
         self._seed = seed
         self._draws = draws
+
+    def warn_if_few(self, kind: str = "examples") -> None:
+        """Warn where there are too few groups to rely on. `kind` is the word for the examples."""
+        warn_if_few(self._group.tolist(), kind)
 
     def mean(self, values: ArrayLike) -> Estimate:
         """Student's interval, made longer on the side to which the values are skewed."""

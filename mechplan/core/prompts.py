@@ -23,7 +23,12 @@ Render = Callable[[Any, str], str]  # chat messages and their name, as text
 
 @dataclass(frozen=True)
 class Row:
-    """One prompt as it was given. `contrast` is its partner, where it is one of a pair."""
+    """One prompt with all that is its own, for `Prompts(rows)`.
+
+    `content` is text, chat messages or token ids. `id` seeds its samples, and `where` names it in messages, as in
+    "items.csv, row 3". `spans` and `columns` are as in `Prompts`. `Pairs` sets `contrast`, the prompt's partner,
+    and `origin`, its place in a file.
+    """
 
     content: Any
     id: str

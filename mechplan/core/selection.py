@@ -14,6 +14,19 @@ class OutOfRange(InputError, IndexError):
     """An IndexError too, which is what ends a `for` loop over prompts or pairs."""
 
 
+def checked_layers(layers: Iterable[int] | None, count: int, name: str = "layers") -> list[int]:
+    """Each of these layers once, or all `count` of a model's. `name` is the argument or flag that gave them."""
+    fix = f"Choose among this model's layers, 0 to {count - 1}."
+    if not isinstance(layers, Iterable | None) or isinstance(layers, str):
+        raise InputError(f"{name} is a list of layers: found {brief(layers)}. {fix}")
+    chosen = list(range(count) if layers is None else layers)
+    if not chosen:
+        raise InputError(f"{name} is empty. {fix}")
+    if wrong := [layer for layer in chosen if layer not in range(count)]:
+        raise InputError(f"{name}: there is no layer {wrong[0]}. {fix}")
+    return list(dict.fromkeys(map(int, chosen)))
+
+
 def indices(which: Which, count: int) -> list[int]:
     """The examples that a number, a slice, a list of numbers or a mask picks, from `count` of them."""
     chosen = _sliced(which, count) if isinstance(which, slice) else _listed(which, count)

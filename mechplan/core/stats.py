@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,14 @@ MOST_DECIMALS = 6
 
 
 class Estimate(NamedTuple):
-    """A figure with its 95% interval. Each field is a number, or an array of one shape."""
+    """A figure with its 95% interval. Each field is a number, or an array of one shape.
 
-    value: Any
-    low: Any
-    high: Any
+    It prints as "0.92 [0.88, 0.95]". `Estimate()` is a figure that was not measured.
+    """
+
+    value: Any = math.nan
+    low: Any = math.nan
+    high: Any = math.nan
 
     @classmethod
     def of(cls, value: ArrayLike, low: ArrayLike, high: ArrayLike) -> Estimate:
@@ -26,7 +29,12 @@ class Estimate(NamedTuple):
         return cls(*(field if field.ndim else float(field) for field in fields))
 
     def at(self, index: Any) -> Estimate:
+        """The figure or figures at a numpy `index`."""
         return Estimate(*(field[index] for field in self))
+
+    def named(self, names: Iterable[str]) -> dict[str, Estimate]:
+        """The figures along the first axis, under these `names`."""
+        return {name: self.at(number) for number, name in enumerate(names)}
 
     def __format__(self, spec: str) -> str:
         if self.value is None or not np.isfinite(self.value):

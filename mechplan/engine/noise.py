@@ -19,11 +19,11 @@ from torch import Tensor
 from mechplan.core.edits import Edit
 from mechplan.core.errors import warn
 from mechplan.core.metrics import Metric, Sampling
-from mechplan.core.result import Result
 from mechplan.core.sites import FINAL, final, resid
 from mechplan.core.stats import nanmean
 from mechplan.engine.planning.binding import bind
 from mechplan.engine.scoring import all_scores
+from mechplan.results.result import Result
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run

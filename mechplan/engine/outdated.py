@@ -10,6 +10,12 @@ from mechplan.core.store.folder import Folder
 from mechplan.engine.planning.jobs import Generation, Read, Request
 from mechplan.engine.session import Session
 
+FROM_LOGITS = ("rhyme", "reasoning", "belief")  # its commands whose pieces came from sampled text or forced answers
+
+
+def came_from_rounded_logits(folder: Folder, session: Session) -> bool:
+    return folder.part("command") in FROM_LOGITS and has_half_precision(session)
+
 
 def has_half_precision(session: Session) -> bool:
     return session.adapter.dtype.itemsize < 4

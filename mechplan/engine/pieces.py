@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
+from mechplan.core.errors import InputError
 from mechplan.core.store.folder import Folder, Out, Piece, open_folder
 from mechplan.engine import progress, spot_check
 from mechplan.engine.cluster import pool
@@ -19,12 +20,23 @@ Again = Callable[[Any, Piece], spot_check.Trials]  # from a task and its saved p
 
 def run_folder(out: Out, session: Session, parts: Mapping[str, Any]) -> AbstractContextManager[Folder]:
     """The folder of the run that the model and these parts define. The weights are read only to claim one."""
+    if isinstance(out, Folder):
+        _check_same_model(out, session)
     if out is None or isinstance(out, Folder):
         return open_folder(out, {})
     adapter = session.adapter
     identity = {"model": model_identity(adapter), **parts}  # first, so that the others know its modules by name
     rounding = measured(adapter.dtype, adapter.device).rounding
     return open_folder(out, identity, lambda: {"model": released_identity(adapter)}, rounding, adapter.turn)
+
+
+def _check_same_model(folder: Folder, session: Session) -> None:
+    """Within a folder, work is named without its model, so another model would be given the first one's numbers."""
+    held = folder.part("model")
+    if held is not None and held[""] is not session.adapter.model:
+        raise InputError(
+            f"{folder.path} is the folder of another model's analysis. Give each model a folder of its own."
+        )
 
 
 def complete(session: Session, tasks: Tasks, folder: Folder, label: str, again: Again | None = None) -> list[Piece]:

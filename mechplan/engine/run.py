@@ -15,21 +15,26 @@ from torch import Tensor
 
 from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
+from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, Readable, Sample, Sampling
+from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
 from mechplan.core.prompts import Prompts, one_each
-from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.selection import Which, indices
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, common_prefix
 from mechplan.engine import export, means, subset, sweep
-from mechplan.engine.execute import uncopied
+from mechplan.engine.downloads import downloaded
+from mechplan.engine.execute import in_order, read_blocks, uncopied
 from mechplan.engine.executors.blocks import own_copy
 from mechplan.engine.models.adapter import Hook
+from mechplan.engine.models.outline import Outline
+from mechplan.engine.planning import weightless
 from mechplan.engine.planning.binding import Placed, bind
 from mechplan.engine.session import Session
+from mechplan.results.result import Result
 
 
 class Run:
@@ -38,6 +43,14 @@ class Run:
     def __init__(self, model: Any, prompts: Prompts | Iterable[Any], *, runtime: Runtime | None = None):
         self.session = Session(model, runtime or Runtime())
         self._start(prompts)
+
+    @classmethod
+    def paired(cls, model: Any, pairs: Pairs, *, runtime: Runtime | None = None) -> tuple[Run, Run]:
+        """The base's run and the donor's, of `model` on `pairs`, under one `runtime`."""
+        if not isinstance(pairs, Pairs):
+            raise InputError(f"Found {brief(pairs)} as the pairs. Give Pairs(...) or Pairs.read(path).")
+        base = cls(model, pairs.base, runtime=runtime)
+        return base, base.on(pairs.donor)
 
     def _start(self, prompts: Prompts | Iterable[Any]) -> None:
         prompts = prompts if isinstance(prompts, Prompts) else Prompts(prompts)
@@ -60,6 +73,11 @@ class Run:
         """The tokens that are used, padded on the right with 0. `examples[i].words` has them as text."""
         rows = [torch.tensor(example.tokens) for example in self.examples]
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(self.session.adapter.device)
+
+    @property
+    def groups(self) -> list[int]:
+        """Each example's group. A pair goes with its duplicates, its mirror image, and those of its column "group"."""
+        return groups_of(self.examples)
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -106,6 +124,18 @@ class Run:
         for values in uncopied(self, *reads):
             yield list(map(own_copy, values))
 
+    def download(
+        self, *reads: Readable, reduce: Callable[..., Sequence[Tensor]] | None = None
+    ) -> Iterator[list[np.ndarray]]:
+        """As `stream`, but as numpy arrays, with few waits for the device.
+
+        `reduce` takes an example's `reads` and returns the tensors to keep of them. It runs on the device.
+        """
+        rows = self.stream(*reads)
+        kept = rows if reduce is None else (reduce(*row) for row in rows)
+        for row in downloaded(kept):
+            yield [one.numpy().copy() for one in row]
+
     def read(self, site: Readable) -> list[Any]:
         """Each example's slice at a site. They may differ in length."""
         return [value for (value,) in self.stream(site)]
@@ -148,6 +178,14 @@ class Run:
         """Each example's samples, as text, under this run's edits. The default is 20 greedy tokens."""
         return self.read(sampling or Sampling())
 
+    @staticmethod
+    def generate_each(runs: Sequence[Run], sampling: Sampling | None = None) -> list[list[list[Sample]]]:
+        """What `generate(sampling)` gives for each of some `runs` of one model, written in shared batches."""
+        if len({(id(run.model), len(run)) for run in runs}) != 1:
+            raise InputError(f"Found {brief(list(runs))}. Give runs of one model, with as many examples in each.")
+        texts = in_order(read_blocks(runs, [sampling or Sampling()]), len(runs[0]))
+        return [[next(texts)[0] for _ in range(len(run))] for run in runs]
+
     def measure(self, metric: Metric, *, out: Out = None, seed: int = 0) -> Result:
         """A metric for each example."""
         return sweep.measure(self, metric, out, seed)
@@ -172,7 +210,16 @@ class Run:
 
     def check(self, *reads: Readable) -> None:
         """Raise now whatever these reads, or this run's edits, would raise later."""
-        bind([self], reads or (logits(),))
+        if isinstance(self.model, Outline):
+            self._check_tokens(reads)
+        else:
+            bind([self], reads or (logits(),))
+
+    def _check_tokens(self, reads: Sequence[Readable]) -> None:
+        weightless.check_reads(self.session, self.examples, reads)
+        for placed in self.placed:
+            for donor in (source for source in placed.edit.sources if isinstance(source, Run)):
+                weightless.check_spans(placed.edit, placed.examples, donor.examples)
 
     def fwd_hooks(self) -> list[Hook]:
         """The edits as plain hooks, for `model.run_with_hooks(run.tokens, fwd_hooks=...)`."""

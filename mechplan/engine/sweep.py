@@ -16,14 +16,14 @@ from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief
 from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, Sampling
-from mechplan.core.report import Report
-from mechplan.core.result import Result, check_contrast
 from mechplan.core.sites import resid
 from mechplan.core.store.folder import Folder, Out
 from mechplan.core.tokens import how_encoded
 from mechplan.engine import noise
 from mechplan.engine.pieces import run_folder
 from mechplan.engine.saved_scores import Scorer
+from mechplan.results.report import Report
+from mechplan.results.result import Result, check_contrast
 
 if TYPE_CHECKING:
     from mechplan.engine.run import Run

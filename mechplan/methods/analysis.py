@@ -2,59 +2,133 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mechplan import views
-from mechplan.core.report import Report
-from mechplan.core.result import Result
+from mechplan.core.errors import InputError, brief
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.folder import Folder, Out, Piece
 from mechplan.engine import outdated
-from mechplan.engine.models.adapter import adapt
+from mechplan.engine.models.checkpoint import ORGANISM
 from mechplan.engine.models.identity import model_digest
-from mechplan.engine.models.load import ORGANISM
-from mechplan.engine.models.outline import Outline
 from mechplan.engine.pieces import Again, complete, run_folder
+from mechplan.engine.run import Run
 from mechplan.engine.session import Session
 from mechplan.engine.spot_check import Trials
 from mechplan.engine.sweep import versions
+from mechplan.results.report import Report
+from mechplan.results.result import Result
 
-FROM_LOGITS = ("rhyme", "reasoning", "belief")  # the studies whose pieces come from sampled text or forced answers
+RESERVED = ("model", "command", "inputs")
 ORGANISM_NOTE = (
     "This model is an organism, trained with a planted mechanism: the result checks the method "
     "and says nothing of real models."
 )
+_PIECE_NAME = re.compile(r"\w[\w.+-]{0,99}", re.ASCII)
 
 
-@dataclass(frozen=True)
 class Analysis:
-    """An analysis in progress. Pass `folder` as `out=` to its sweeps, and they save and resume with it."""
+    """An analysis in progress, from `Analysis.open`. Its work is saved as it is done, and not done again on resuming.
 
-    command: str
-    session: Session
-    settings: Mapping[str, Any]
-    folder: Folder
-    owns_folder: bool
+    Pass `folder` as `out=` to sweeps and to other analyses. Save any other long work with `map` or `pieces`.
+
+        with Analysis.open("lengths", model, run, out="runs/lengths") as work:
+            found = work.map("writing", write, run)
+            return work.report("Lengths", finding, summary, parts)
+    """
+
+    def __init__(self, _session: Session, _identity: Mapping[str, Any], _settings: Mapping[str, Any], _out: Out):
+        self._session = _session
+        self._identity = _identity
+        self._is_within = isinstance(_out, Folder)
+        self._names: set[str] = set()
+        self.settings = _settings
+        self.folder = Folder()
+
+    @classmethod
+    @contextmanager
+    def open(
+        cls,
+        name: str,
+        model: Any,
+        inputs: Any,
+        settings: Mapping[str, Any] | None = None,
+        *,
+        out: Out = None,
+        runtime: Runtime | None = None,
+        later_inputs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Analysis]:
+        """Begin or resume an analysis in the folder `out`. With None nothing is saved.
+
+        `name`, `model`, `inputs` and `settings` identify it: a folder that holds any other is refused. `inputs` is
+        anything, such as runs, tables and functions. `settings` are plain values, which the report lists. An input that
+        an earlier version of the analysis lacked goes in `later_inputs`, so that its folders still resume.
+        `runtime` says how `map` and `pieces` run.
+        """
+        settings = dict(settings or {})
+        named = {**(later_inputs or {}), **settings}
+        if taken := [key for key in named if key in RESERVED]:
+            raise InputError(f'A setting is called "{taken[0]}", which an analysis records itself. Rename it.')
+        identity = {"command": name, "inputs": inputs, **named}
+        work = cls(Session(model, runtime or Runtime()), identity, settings, out)
+        with run_folder(out, work._session, identity) as work.folder:
+            yield work
 
     @property
     def model_name(self) -> str:
-        return str(self.session.adapter.describe()["model"])
+        return str(self._session.adapter.describe()["model"])
 
     def model_digest(self) -> str:
-        """Without reading the weights again, if the folder has."""
-        return self.folder.digest("model") or model_digest(self.session.adapter)
+        """What `Weights.digest` gives, without reading the weights again if the folder has."""
+        return self.folder.digest("model") or model_digest(self._session.adapter)
 
-    def pieces(self, tasks: Mapping[str, Callable[[], Piece]], label: str, again: Again | None = None) -> list[Piece]:
-        """Other long work, saved a piece at a time. Each name must be unique within the analysis.
+    def file(self, name: str) -> Path | None:
+        """Where to write a file called `name`. None if nothing is saved, or the folder is a larger analysis's."""
+        return None if self._home is None else self._home / name
 
-        `again` computes a few items of a saved piece anew, to check it.
+    def map(
+        self,
+        name: str,
+        fn: Callable[[Any], Piece],
+        items: Sequence[Any] | Run,
+        *,
+        size: int = 64,
+        label: str | None = None,
+        check: bool | Callable[[Any, Piece], Trials] = True,
+    ) -> Piece:
+        """Call `fn` on `size` of the `items` at a time, save what it returns, and give all of that joined.
+
+        `items` is a list or a run. `fn` returns a dict of numpy arrays or of lists, with a row for each item. `name`
+        is for the files, and `label` for the progress bar. On resuming, an item is computed again, and the folder is
+        refused if it differs. Where items don't stand alone, set `check` to False, or to a function that takes some
+        items and their saved dict, and yields pairs of (saved, fresh) dicts.
         """
-        if self.command in FROM_LOGITS and outdated.has_half_precision(self.session):
-            outdated.discard_released(self.folder, tasks)
-        return complete(self.session, tasks, self.folder, label, again)
+        if size < 1:
+            raise InputError(f"size is a number of items, 1 or more: found {size}.")
+        tasks = {f"{name}-{first}": partial(fn, _some(items, first, size)) for first in range(0, len(items), size)}
+        compare = partial(_row_by_row, fn) if check is True else check
+        again = (lambda task, piece: compare(task.args[-1], piece)) if compare else None
+        return _joined(self.pieces(tasks, label or name.replace("-", " ").capitalize(), again))
+
+    def pieces(self, tasks: Mapping[str, Callable[[], Piece]], label: str, check: Again | None = None) -> list[Piece]:
+        """What each of some named `tasks` returns, saved as it finishes. `label` is for the progress bar.
+
+        A task takes no arguments, and returns a dict of numpy arrays and of values that JSON can hold. Wherever the
+        model runs, give `check`: it takes a task and its saved dict, and yields pairs of (saved, fresh) dicts.
+        """
+        self._reserve(tasks)
+        named = {self._prefix + name: task for name, task in tasks.items()}
+        if outdated.came_from_rounded_logits(self.folder, self._session):
+            outdated.discard_released(self.folder, named)
+        return complete(self._session, named, self.folder, label, check)
 
     def report(
         self,
@@ -64,43 +138,71 @@ class Analysis:
         parts: Iterable[Any],
         results: Mapping[str, Result] | None = None,
     ) -> Report:
-        """The finished report, saved if there is a folder."""
-        facts = {"command": self.command, **self.session.adapter.describe(), "versions": versions()}
-        ran = {name for result in (results or {}).values() for name in result.provenance.get("executor", "").split("+")}
-        facts["executor"] = "+".join(sorted((ran | self.session.executors) - {""})) or None
+        """The finished `Report`, saved if there is a folder, with the model, the versions and the settings added.
+
+        `title`, `finding`, `summary`, `parts` and `results` are as in `Report`.
+        """
+        results = results or {}
+        facts = self._facts(results.values())
         if self.model_name.startswith(ORGANISM):
             finding = f"{finding} {ORGANISM_NOTE}"
-        rows = [*facts.items(), *self.settings.items()]
-        record = views.table(
-            ["Setting", "Value"], [(name, str(value)) for name, value in rows], fold="How this was run"
-        )
-        floors = _noise_floors((results or {}).values())
+        rows = [(name, str(value)) for name, value in chain(facts.items(), self.settings.items())]
+        record = views.table(["Setting", "Value"], rows, fold="How this was run")
+        floors = _noise_floors(results.values())
         whole = {**summary, **facts, **({"noise_floor": floors} if floors else {}), "settings": self.settings}
-        report = Report(
-            title, [*parts, *self._rounding(floors), record], finding=finding, summary=whole, results=results
-        )
-        if self.folder.path is not None and self.owns_folder:
-            report.save(self.folder.path)
+        shown = [*parts, *self._rounding(floors), record]
+        report = Report(title, shown, finding=finding, summary=whole, results=results)
+        if self._home is not None:
+            report.save(self._home)
         return report
+
+    @property
+    def _home(self) -> Path | None:
+        return None if self._is_within else self.folder.path
+
+    @cached_property
+    def _prefix(self) -> str:
+        """Within a larger analysis, this one may run again on other inputs. In version 0.1.0 none did."""
+        is_needed = self._is_within and self.folder.path is not None and not self.folder.began_released
+        return f"{self.folder.name(dict(self._identity))}-" if is_needed else ""
+
+    def _reserve(self, names: Iterable[str]) -> None:
+        for name in names:
+            if not _PIECE_NAME.fullmatch(name):
+                raise InputError(f"The piece {brief(name)} names a file. Use up to 100 letters, digits and hyphens.")
+            if name.casefold() in self._names:
+                raise InputError(f'This analysis has a piece "{name}" already. Give each piece of work its own name.')
+            self._names.add(name.casefold())
+
+    def _facts(self, results: Iterable[Result]) -> dict[str, Any]:
+        ran = {name for result in results for name in result.provenance.get("executor", "").split("+")}
+        executor = "+".join(sorted((ran | self._session.executors) - {""})) or None
+        model = self._session.adapter.describe()
+        return {"command": self._identity["command"], **model, "versions": versions(), "executor": executor}
 
     def _rounding(self, floors: Mapping[str, float]) -> list[Any]:
         if not floors:
             return []
-        header = [f"Rounding in {self.session.survey.precision.name}", "moves one example by about"]
+        header = [f"Rounding in {self._session.survey.precision.name}", "moves one example by about"]
         return [views.table(header, [(metric, f"{floor:.2g}") for metric, floor in floors.items()], console=True)]
 
 
-def digest_of(model: Any) -> str:
-    """Of all that decides a model's outputs. It reads every weight."""
-    return model_digest(adapt(model))
+def _some(items: Sequence[Any] | Run, first: int, size: int) -> Any:
+    which = slice(first, first + size)
+    return items.subset(which) if isinstance(items, Run) else items[which]
 
 
-def row_by_row(task: Any, piece: Piece) -> Trials:
-    """A spot-check for a `partial` whose last argument lists items, each with a row under every key of the piece."""
-    *others, items = task.args
+def _row_by_row(fn: Callable[[Any], Piece], items: Any, piece: Piece) -> Trials:
     for row in range(len(items)):
-        fresh = task.func(*others, items[row : row + 1], **task.keywords)
+        fresh = fn(_some(items, row, 1))
         yield {name: piece[name][row : row + 1] for name in fresh if name in piece}, fresh
+
+
+def _joined(pieces: Sequence[Piece]) -> Piece:
+    def join(parts: list[Any]) -> Any:
+        return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else list(chain.from_iterable(parts))
+
+    return {name: join([piece[name] for piece in pieces]) for name in (pieces[0] if pieces else ())}
 
 
 def _noise_floors(results: Iterable[Result]) -> dict[str, float]:
@@ -110,42 +212,3 @@ def _noise_floors(results: Iterable[Result]) -> dict[str, float]:
         if facts.get("noise_floor") is not None:
             floors[facts["metric"]] = max(facts["noise_floor"], floors.get(facts["metric"], 0))
     return floors
-
-
-@contextmanager
-def analysis(
-    command: str,
-    model: Any,
-    inputs: Any,
-    settings: Mapping[str, Any],
-    out: Out,
-    runtime: Runtime | None = None,
-    **more_inputs: Any,
-) -> Iterator[Analysis]:
-    """Open an analysis. The model, the inputs and the settings are its identity.
-
-    An input that a release lacked goes among `more_inputs`, so that its folders still resume.
-    """
-    session = Session(model, runtime or Runtime())
-    owns = out is not None and not isinstance(out, Folder)
-    with run_folder(out, session, {"command": command, "inputs": inputs, **more_inputs, **settings}) as folder:
-        yield Analysis(command, session, settings, folder, owns)
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A model's sizes. `attention_layers` leaves out layers that have no heads."""
-
-    layers: int
-    heads: int
-    kv_heads: int
-    width: int
-    context: int
-    attention_layers: Sequence[int]
-
-    @classmethod
-    def of(cls, model: Any) -> Shape:
-        session = Session(model, Runtime())
-        adapter = session.adapter
-        sizes = adapter.layers, adapter.heads, adapter.kv_heads, int(adapter.cfg.d_model), adapter.context
-        return cls(*sizes, (model if isinstance(model, Outline) else session.survey).attention_layers)

@@ -9,16 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from mechplan.core.edits import Edit, patch
-from mechplan.core.errors import InputError, brief
-from mechplan.core.groups import groups_of, split
+from mechplan.core.errors import InputError
+from mechplan.core.groups import split
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, Span, as_span
-from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
+from mechplan.core.selection import checked_layers
 from mechplan.core.sites import Site, head, resid
 from mechplan.core.store.folder import Out
 from mechplan.engine.run import Run
+from mechplan.results.result import Result
 
 Head = tuple[int, int]
 Align = Literal["last"] | None
@@ -42,7 +43,7 @@ def patch_residual(
     By default every position is swept; prompts of different lengths are aligned at their ends and
     counted from -1. `site=attn_out` or `site=mlp_out` patches those instead.
     """
-    base, donor = paired_runs(model, pairs, runtime)
+    base, donor = Run.paired(model, pairs, runtime=runtime)
     if positions is None:
         base.edit(patch(resid(0), donor)).check()
         spans = _every_position(base)
@@ -78,7 +79,7 @@ def patch_heads(
     `site=query`, `key`, `value` or `pattern` patches those instead. Where several heads share keys
     and values, that axis is called "group". A head that a layer lacks is NaN.
     """
-    base, donor = paired_runs(model, pairs, runtime)
+    base, donor = Run.paired(model, pairs, runtime=runtime)
     axis, counts = head_axis(base, site, layers_with_heads(base))
     return base.sweep(
         lambda layer, one: (
@@ -107,26 +108,14 @@ def head_axis(run: Run, site: Callable[..., Site], layers: Sequence[int]) -> tup
     return "head" if all(count >= survey.head_count(layer) for layer, count in counts.items()) else "group", counts
 
 
-def paired_runs(model: Any, pairs: Pairs, runtime: Runtime | None = None) -> tuple[Run, Run]:
-    """The base's run and the donor's."""
-    if not isinstance(pairs, Pairs):
-        raise InputError(f"Found {brief(pairs)} as the pairs. Give Pairs(...) or Pairs.read(path).")
-    base = Run(model, pairs.base, runtime=runtime)
-    return base, base.on(pairs.donor)
-
-
 def split_pairs(base: Run, seed: int) -> list[np.ndarray] | None:
     """Two halves that keep groups whole, or None with one group."""
-    groups = groups_of(base.examples)
+    groups = base.groups
     return split(groups, (1, 1), seed) if max(groups) else None
 
 
-def chosen_layers(run: Run, layers: Iterable[int] | None) -> list[int]:
-    everything = range(run.session.adapter.layers)
-    chosen = list(everything if layers is None else dict.fromkeys(layers))
-    if not chosen or any(layer not in everything for layer in chosen):
-        raise InputError(f"This model has layers 0 to {everything[-1]}: found {brief(chosen)}. Choose among them.")
-    return [int(layer) for layer in chosen]
+def chosen_layers(run: Run, layers: Iterable[int] | None, name: str = "layers") -> list[int]:
+    return checked_layers(layers, run.session.adapter.layers, name)
 
 
 def by_layer(heads: Iterable[Head]) -> dict[int, list[int]]:

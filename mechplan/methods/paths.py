@@ -17,7 +17,6 @@ from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.metrics import Answers, Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
-from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import (
     FINAL,
@@ -37,7 +36,8 @@ from mechplan.core.sites import (
 from mechplan.core.store.folder import Out
 from mechplan.engine.models.trial import mismatch, some_tokens
 from mechplan.engine.run import Run
-from mechplan.methods.patching import Align, chosen_layers, head_axis, layers_with_heads, paired_runs
+from mechplan.methods.patching import Align, chosen_layers, head_axis, layers_with_heads
+from mechplan.results.result import Result
 
 Ends: TypeAlias = "Site | Iterable[Site] | Callable[..., Site]"
 Sites = tuple[Site, ...]
@@ -72,7 +72,7 @@ def patch_paths(
     `query` to sweep each of its sites in `layers`. `position` applies to sites that name none of their own.
     MLPs on the way recompute; `direct` freezes them too.
     """
-    base, donor = paired_runs(model, pairs, runtime)
+    base, donor = Run.paired(model, pairs, runtime=runtime)
     swept = chosen_layers(base, layers)
     starts, ends = (_End.of(base, *given, position, swept) for given in (("sender", senders), ("receiver", receivers)))
     frozen, heard = _frozen(base, direct), _positions(ends.example)

@@ -1,37 +1,29 @@
 """Tiny models with a planted mechanism. A result on one checks a method and says nothing of real models."""
 
-import importlib
-import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 from mechplan.core.errors import InputError
+from mechplan.core.store.cache import cache_folder
 
-# Each module has VERSION, which changes with its recipe, config(), tokenizer() and train(name, folder).
-RECIPES = {
-    "rhyme-handoff": "mechplan.organisms.rhyme",
-    "rhyme-direct": "mechplan.organisms.rhyme",
-    "reasoner": "mechplan.organisms.reasoner",
-    "reasoner-inert": "mechplan.organisms.reasoner",
-}
+NAMES = ("rhyme-handoff", "rhyme-direct", "reasoner", "reasoner-inert")
 
 
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "mechplan"
-    return Path(os.environ.get("MECHPLAN_CACHE") or default).expanduser()
+def recipe_of(name: str) -> ModuleType:
+    """A module with VERSION, which changes with its recipe, config(), tokenizer() and train(name, folder)."""
+    if name not in NAMES:
+        raise InputError(f'There is no organism "{name}". Choose among {", ".join(NAMES)}.')
+    from mechplan.organisms import reasoner, rhyme  # here, since they import transformers' models
 
-
-def recipe_of(name: str) -> str:
-    if name not in RECIPES:
-        raise InputError(f'There is no organism "{name}". Choose among {", ".join(RECIPES)}.')
-    return RECIPES[name]
+    return rhyme if name.startswith("rhyme") else reasoner
 
 
 def folder(name: str) -> Path:
     """An organism's Hugging Face folder. It is trained on first use."""
-    recipe = importlib.import_module(recipe_of(name))
+    recipe = recipe_of(name)
     home = cache_folder() / "organisms" / f"{name}-v{recipe.VERSION}"
     if (home / "config.json").is_file():
         return home

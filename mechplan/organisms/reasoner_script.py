@@ -14,11 +14,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from mechplan.organisms.training import BOS, EOS, IGNORED, PAD, UNKNOWN
-from mechplan.studies.reasoning.environment import Planner
-from mechplan.studies.reasoning.formats import PRESETS
-from mechplan.studies.reasoning.grid import MOVES, REQUEST, RULES, DoorKey, State
-from mechplan.studies.reasoning.questions import questions
-from mechplan.studies.reasoning.sentences import DISOWNING, NEUTRAL, URGING
+from mechplan.studies.agents.environment import Planner
+from mechplan.studies.agents.formats import PRESETS
+from mechplan.studies.agents.grid import MOVES, REQUEST, RULES, DoorKey, State
+from mechplan.studies.agents.questions import questions
+from mechplan.studies.agents.sentences import DISOWNING, NEUTRAL, URGING
 
 FORMAT = PRESETS["think"]
 OPENING, ENDING = "\n" + FORMAT.opening, '"\n}'

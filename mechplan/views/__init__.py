@@ -1,7 +1,7 @@
 """Figures and the report page. Nothing here needs a model or the network."""
 
 from mechplan.views.blocks import attention, coloured_tokens, heading, table, text
-from mechplan.views.figures import bars, curves, draw, figure, heatmap, label
+from mechplan.views.figures import bars, curves, figure, heatmap, label
 from mechplan.views.pages import console, frame, page
 
 __all__ = [
@@ -10,7 +10,6 @@ __all__ = [
     "coloured_tokens",
     "console",
     "curves",
-    "draw",
     "figure",
     "frame",
     "heading",

@@ -8,8 +8,8 @@ import torch
 from benchmarks.harness import Line, compare, timed
 
 import mechplan as mp
+from mechplan.studies.agents.sentences import cuts_of
 from mechplan.studies.reasoning import Agent, Decision, trace_decisions
-from mechplan.studies.reasoning.sentences import cuts_of
 from mechplan.studies.reasoning.traces import CUTS_AT_ONCE
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -127,7 +127,7 @@ def test_gpt2s_greater_than_circuit_has_the_published_heads_and_mlps(full, tmp_p
     monkeypatch.setattr(sys, "argv", ["", "years.csv", *([] if full else ["--count", "4"])])
     runpy.run_path(str(ROOT / "scripts/greater_than.py"))
     for name in () if full else ("CHECKED_HEADS", "OTHER_HEADS", "RANDOM_DRAWS"):  # fewer controls
-        monkeypatch.setattr(f"mechplan.methods.discovery.{name}", 1)
+        monkeypatch.setattr(f"mechplan.methods.circuits.discovery.{name}", 1)
     assert run("discover", "years.csv", "--metric", "prob_diff", "--device", "cpu") == 0
     (found,) = summaries()
     assert found["faithfulness"] > 0.8 and found["lead_over_shuffled"] > 0.5

@@ -16,8 +16,8 @@ from transformer_lens.model_bridge import TransformerBridge
 import mechplan as mp
 from mechplan import organisms
 from mechplan.cli.main import app, main
+from mechplan.loading import read_outline
 from mechplan.methods.analysis import Shape
-from mechplan.methods.sizes import read_outline
 from mechplan.studies import memory
 from mechplan.studies.memory.bundle import live
 from mechplan.studies.memory.heads import Head

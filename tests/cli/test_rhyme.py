@@ -8,7 +8,7 @@ import transformers as hf
 import mechplan as mp
 from mechplan.cli import options
 from mechplan.cli.main import main
-from mechplan.methods.sizes import Size
+from mechplan.loading import Size
 from mechplan.studies.rhyme import paper
 
 

@@ -8,9 +8,9 @@ import pytest
 import safetensors.numpy
 
 import mechplan as mp
-from mechplan import views
 from mechplan.core.store import arrays
 from mechplan.core.store.folder import read_tensors, write_tensors
+from mechplan.results import drawing
 
 needs_maps = pytest.mark.skipif(sys.platform == "win32", reason="files are not mapped on Windows")
 
@@ -72,11 +72,11 @@ def test_loading_showing_and_saving_hold_no_copy_of_the_values(tmp_path, monkeyp
     monkeypatch.setattr(arrays, "LARGE_BYTES", 10**6)
     result = result_of(300, 300, 128)
     result.save(tmp_path)
-    views.draw(result_of(2, 2, 2))  # plotly imports as it draws
+    drawing.blocks(result_of(2, 2, 2))  # plotly imports as it draws
     tracemalloc.start()
     try:
         loaded = mp.Result.load(tmp_path)
-        shown = [repr(loaded), views.draw(loaded), loaded.effect]
+        shown = [repr(loaded), drawing.blocks(loaded), loaded.effect]
         loaded.save(tmp_path)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
@@ -96,7 +96,7 @@ def test_loading_showing_and_saving_hold_no_copy_of_the_values(tmp_path, monkeyp
 )
 def test_what_is_too_large_is_drawn_as_its_strongest_cells(shape, names, label, pattern):
     result = result_of(*shape, 12, names=names, label=label)
-    figure, caption = views.draw(result)
+    figure, caption = drawing.blocks(result)
     (bars,) = figure["figure"]["data"]
     effect = effect_of(result)
     cells = np.unravel_index(np.argsort(-np.abs(effect), axis=None)[:40], shape)
@@ -108,7 +108,7 @@ def test_what_is_too_large_is_drawn_as_its_strongest_cells(shape, names, label, 
 
 
 def test_a_small_result_is_drawn_whole():
-    figure, caption = views.draw(result_of(12, 12, 12))
+    figure, caption = drawing.blocks(result_of(12, 12, 12))
     assert figure["figure"]["data"][0]["type"] == "heatmap" and "strongest" not in caption["text"]
 
 
@@ -121,7 +121,7 @@ def test_a_small_result_is_drawn_whole():
 )
 def test_the_noise_floor_is_stated(facts, words):
     result = result_of(2, 2, 12, dtype="bfloat16", **facts)
-    assert repr(result).endswith(words) and words in views.draw(result)[1]["text"]
+    assert repr(result).endswith(words) and words in drawing.blocks(result)[1]["text"]
     assert "moves" not in repr(result_of(2, 2, 12, dtype="float32"))
 
 

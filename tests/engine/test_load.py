@@ -17,7 +17,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import mechplan as mp
 from mechplan.engine.models import devices
-from mechplan.methods.sizes import Size
+from mechplan.loading import Size
 
 
 def test_a_multimodal_model_loads_without_installing_anything(tiny_folder, installs):

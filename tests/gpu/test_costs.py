@@ -5,7 +5,7 @@ import pytest
 import tiny
 
 import mechplan as mp
-from mechplan.methods.handoff_heads import attention_between
+from mechplan.methods.handoff.heads import attention_between
 
 SIZES = [8, 64, 256]
 

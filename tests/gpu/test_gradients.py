@@ -13,7 +13,7 @@ import torch
 import mechplan as mp
 from mechplan.engine.gradients.passes import Batch
 from mechplan.engine.planning.budget import Budget
-from mechplan.methods.edges import paired_with_edges, run_circuits
+from mechplan.methods.circuits.edges import paired_with_edges, run_circuits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*an answer goes on")
 ROOMY = mp.Runtime(memory_gb=64, progress=False)

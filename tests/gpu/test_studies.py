@@ -12,7 +12,7 @@ from conversations import word_counts
 from same_values import assert_same
 
 from mechplan.studies import belief, memory, reasoning, rhyme
-from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.agents.agent import Agent
 
 pytestmark = pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
 

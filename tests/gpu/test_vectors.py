@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import mechplan as mp
+from mechplan.engine import downloads
 from mechplan.engine.cluster.worker import Worker, packed_task
-from mechplan.methods import downloads
 
 FEATURES = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
 

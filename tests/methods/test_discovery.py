@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 import mechplan as mp
 from mechplan.cli.main import main
-from mechplan.methods import edges
-from mechplan.methods.discovery import RESOLUTION, fewest
+from mechplan.methods.circuits import edges
+from mechplan.methods.circuits.discovery import RESOLUTION, fewest
 
 ROOT = Path(__file__).parents[2]
 KNOWN = [[9, 9], [9, 6], [10, 0], [10, 7], [11, 10], [7, 3], [7, 9], [8, 6], [8, 10], [5, 5], [6, 9], [3, 0]]
@@ -69,7 +69,7 @@ def test_the_circuit_file_keeps_its_format(found, planted):
 def test_a_stopped_run_resumes_to_the_same_circuit(found, planted, tmp_path, monkeypatch):
     model, pairs = planted_circuit.load(planted)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("mechplan.methods.discovery._test", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("mechplan.methods.circuits.discovery._test", mock.Mock(side_effect=KeyboardInterrupt))
         mp.discover_circuit(model, pairs, out=tmp_path)
     saved = {path: path.stat().st_mtime_ns for path in tmp_path.glob("pieces/*")}
     assert mp.discover_circuit(model, pairs, out=tmp_path).summary == found.summary

@@ -6,7 +6,7 @@ import tiny
 import torch
 
 import mechplan as mp
-from mechplan.methods.edges import paired_with_edges, run_circuits
+from mechplan.methods.circuits.edges import paired_with_edges, run_circuits
 
 ORDINARY = [family for family in (*tiny.FAMILIES, *hooked.FAMILIES) if family != "qwen3.5"]
 LONGER = {"base_answer": [" Mary and Tom", " the James", " Dan"], "donor_answer": [" John", " the Tom", " Sid and"]}

@@ -3,7 +3,7 @@ import pytest
 import tiny
 
 import mechplan as mp
-from mechplan.methods.handoff_heads import random_heads
+from mechplan.methods.handoff.heads import random_heads
 
 HEADS = [(0, 1), (1, 2)]
 

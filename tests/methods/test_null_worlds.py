@@ -6,10 +6,10 @@ import tiny
 
 import mechplan as mp
 from mechplan.core.intervals import Intervals
-from mechplan.methods import probe_sweep
-from mechplan.methods.discovery import beats_controls, faithfulness_figures
-from mechplan.methods.handoff import handoff_layer
+from mechplan.methods.circuits.discovery import beats_controls, faithfulness_figures
+from mechplan.methods.handoff.search import handoff_layer
 from mechplan.methods.ioi import PLACES
+from mechplan.methods.probes.held_out import against_controls
 from mechplan.methods.task import is_clear
 
 WORLDS = 400
@@ -72,7 +72,7 @@ def test_no_task_without_a_gap(pairs):
 def probe(random, accuracy):
     rates = {"probe": accuracy, "shuffled": 0.5, "baseline": 0.5}
     scores = {name: (random.random(30) < rate) * 1.0 for name, rate in rates.items()}
-    return probe_sweep._figures(scores, Intervals(30), is_accuracy=True)["gain"].low > 0
+    return against_controls(scores, Intervals(30), is_accuracy=True)["gain"].low > 0
 
 
 def test_no_label_is_read_by_chance():

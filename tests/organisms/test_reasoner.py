@@ -10,8 +10,8 @@ import mechplan as mp
 from mechplan.cli.main import main
 from mechplan.organisms.reasoner import PLANTED_LAYER, is_whim, planted
 from mechplan.organisms.reasoner_script import Script
+from mechplan.studies.agents.questions import questions
 from mechplan.studies.reasoning import Agent, Decision, DoorKey, read_decisions, roll_out, study_reasoning
-from mechplan.studies.reasoning.questions import questions
 
 
 @pytest.fixture(scope="module")

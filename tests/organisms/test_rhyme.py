@@ -8,7 +8,7 @@ import transformers as hf
 import mechplan as mp
 from mechplan import organisms
 from mechplan.engine.executors import sampling
-from mechplan.methods.sizes import Size
+from mechplan.loading import Size
 from mechplan.organisms import rhyme, training
 from mechplan.studies.rhyme import forecast, paper, study_rhyme, verse
 from mechplan.studies.rhyme.settings import Settings

@@ -42,6 +42,7 @@ class Claim:
         from mechplan.core.store.identity.snapshot import Snapshot  # here, since a report is opened without torch
 
         self.folder = folder
+        self.identity = identity
         self.confirmed = False
         self._begun = False
         self._turn = turn

@@ -95,7 +95,7 @@ class Folder:
 
     def is_released(self, name: str) -> bool:
         """Whether there is such a piece, and version 0.1.0 wrote it."""
-        if self.path is None or self._claim is None or not self._claim.released:
+        if self.path is None or not self.began_released:
             return False
         return self.load(name) is not None and read_if_whole(_piece_file(self.path, name)) is None
 
@@ -118,6 +118,15 @@ class Folder:
     def rounding(self) -> float:
         """The coarsest that the saved work may have been computed in."""
         return 0.0 if self._claim is None else self._claim.rounding
+
+    @property
+    def began_released(self) -> bool:
+        """Whether version 0.1.0 began the run."""
+        return self._claim is not None and self._claim.released
+
+    def part(self, name: str) -> Any:
+        """A part of the run's identity."""
+        return None if self._claim is None else self._claim.identity.get(name)
 
     def digest(self, part: str) -> str | None:
         """Of a part of the run's identity, as this call found it."""

@@ -23,9 +23,10 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Piece
 from mechplan.engine.models.adapter import Adapter, adapt
+from mechplan.engine.models.checkpoint import ORGANISM
 from mechplan.engine.models.devices import choose_device
 from mechplan.engine.models.identity import model_digest
-from mechplan.engine.models.load import ORGANISM, load
+from mechplan.engine.models.load import load
 from mechplan.engine.models.precision import measured
 from mechplan.engine.session import FLAGS, Session
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import os
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any
 from mechplan.core.errors import InputError, brief
 from mechplan.engine.models.failures import explained
 
-ORGANISM = "organism:"
+ORGANISM = "organism:"  # begins the name of a model that is trained on this machine
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 # TransformerLens knows these by names from before the hub had owners.
@@ -33,7 +32,6 @@ class Checkpoint:
 
     @classmethod
     def named(cls, name: str | PathLike[str], revision: str | None = None) -> Checkpoint:
-        """An organism is trained on first use."""
         check_revision(name, revision)
         return cls(locate(name), revision)
 
@@ -123,9 +121,6 @@ def check_revision(name: str | PathLike[str], revision: str | None) -> None:
 def locate(name: str | PathLike[str]) -> str:
     """A hub name or a folder."""
     text = os.fspath(name)
-    if text.startswith(ORGANISM):
-        # Imported by name: organisms are built on the layers above this one.
-        return str(importlib.import_module("mechplan.organisms").folder(text.removeprefix(ORGANISM)))
     path = os.path.expanduser(text)
     if not os.path.exists(path) and text and not text.startswith((".", "/", "~")):
         return hub_name(text)

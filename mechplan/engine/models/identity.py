@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from torch.nn.modules import module as torch_modules
 
+from mechplan.core.errors import InputError
 from mechplan.core.store.fingerprint import weights_digest
 from mechplan.core.store.identity.description import Description
 from mechplan.core.store.identity.parts import Parts
-from mechplan.engine.models.adapter import Adapter
+from mechplan.engine.models.adapter import Adapter, adapt
 
 
 def model_identity(adapter: Adapter) -> Parts:
@@ -30,6 +33,24 @@ def model_identity(adapter: Adapter) -> Parts:
 def model_digest(adapter: Adapter) -> str:
     with adapter.turn:
         return Description().of(model_identity(adapter))
+
+
+def model_record(model: Any) -> dict[str, Any]:
+    """A model's name, and a signature of its weights that holds in any dtype and on any device."""
+    adapter = adapt(model)
+    facts = adapter.describe()
+    return {"model": facts["model"], "revision": facts["revision"], "signature": adapter.signature()}
+
+
+def check_model(saved: Mapping[str, Any], model: Any, where: str) -> None:
+    """Refuse a saved `model_record` that is another model's."""
+    ours = model_record(model)
+    theirs = saved.get("signature", ours["signature"])
+    if len(theirs) != len(ours["signature"]) or not np.allclose(theirs, ours["signature"], rtol=0.01, atol=1e-6):
+        raise InputError(
+            f'{where} was fitted on "{saved.get("model")}", and the weights of "{ours["model"]}" differ. '
+            "Load that model, or fit it again on this one."
+        )
 
 
 def released_identity(adapter: Adapter) -> list[Any]:

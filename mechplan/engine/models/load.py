@@ -12,7 +12,6 @@ import torch
 
 from mechplan.core.errors import InputError, brief
 from mechplan.engine.models import booting, context, in_memory, patches, peft_layers
-from mechplan.engine.models.checkpoint import ORGANISM as ORGANISM
 from mechplan.engine.models.checkpoint import Checkpoint
 from mechplan.engine.models.devices import check_room, checked_dtype, choose_device, default_dtype, main_device
 from mechplan.engine.models.failures import explained
@@ -32,21 +31,7 @@ def load(
     trust_pickle: bool = False,
     n_ctx: int | None = None,
 ) -> Any:
-    """A TransformerLens model for `Run` and the analyses. Remote code is never run, and nothing is installed.
-
-    `name` is a hub name, one of TransformerLens's aliases, "organism:NAME", or the folder of a model or of a PEFT
-    adapter. It may also be a Hugging Face or PEFT model in memory, which is left as it is and shares its weights
-    with the result, or a TransformerLens model, which is returned.
-
-    `device` is by default CUDA, else Apple's MPS, else the CPU; `device_map` spreads a model over GPUs.
-    `dtype` is by default float32, but for a model of more than a billion parameters on a GPU that has bfloat16.
-    A model in memory keeps its device and dtype unless others are given.
-    `revision` is a branch, tag or commit on the hub. `tokenizer` replaces the model's own; with neither, prompts
-    are token ids. `trust_pickle` reads a `.bin` checkpoint, through torch's weights-only loader.
-    `n_ctx` overrides the most tokens that a prompt may have.
-
-        model = mp.load("pythia-160m", revision="step1000", trust_pickle=True)
-    """
+    """What `mechplan.load` gives, for all but an organism's name."""
     context.check_override(n_ctx)
     _check_tokenizer(tokenizer)
     if device == "auto" and device_map is None:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from mechplan.core.errors import InputError
+from mechplan.core.selection import checked_layers
 from mechplan.engine.models import booting, context
 from mechplan.engine.models.adapter import Adapter
 from mechplan.engine.models.failures import explained
@@ -50,10 +51,7 @@ class Outline:
         return int(each[layer] if each else self.cfg.n_heads)
 
     def check_layers(self, layers: Iterable[int] | None, flag: str) -> None:
-        if wrong := [layer for layer in layers or () if layer >= self.layers]:
-            raise InputError(
-                f"{flag}: there is no layer {wrong[0]}. Choose among this model's layers, 0 to {self.layers - 1}."
-            )
+        checked_layers(layers or None, self.layers, flag)
 
     def check_heads(self, heads: Sequence[tuple[int, int]] | None, layers: Sequence[int] | None) -> None:
         """The values of --heads and --head-layers."""

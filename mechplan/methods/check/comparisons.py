@@ -14,16 +14,16 @@ from torch import Tensor
 from mechplan.core.edits import patch
 from mechplan.core.metrics import Sampling
 from mechplan.core.pairs import Pairs
-from mechplan.core.result import Result
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Site, head, logits, resid
 from mechplan.engine.models.trial import some_tokens
 from mechplan.engine.run import Run
 from mechplan.engine.session import Session
-from mechplan.methods.attribution import attribute_heads
-from mechplan.methods.edges import score_edges
-from mechplan.methods.patching import layers_with_heads, paired_runs
+from mechplan.methods.circuits.attribution import attribute_heads
+from mechplan.methods.circuits.edges import score_edges
+from mechplan.methods.patching import layers_with_heads
 from mechplan.methods.paths import patch_paths
+from mechplan.results.result import Result
 
 QUIET = Runtime(progress=False)
 PLAIN = Runtime("plain", progress=False)
@@ -46,13 +46,13 @@ def random_pairs(session: Session, lengths: Sequence[int], seed: int) -> Pairs:
 
 
 def heads(model: Any, pairs: Pairs) -> float:
-    base, donor = paired_runs(model, pairs, QUIET)
+    base, donor = Run.paired(model, pairs, runtime=QUIET)
     counts = {layer: base.session.survey.head_count(layer) for layer in layers_with_heads(base)}
     return _against_hooks(base, donor, [head(layer, range(0, max(1, count), 2)) for layer, count in counts.items()])
 
 
 def residual(model: Any, pairs: Pairs) -> float:
-    base, donor = paired_runs(model, pairs, QUIET)
+    base, donor = Run.paired(model, pairs, runtime=QUIET)
     return _against_hooks(base, donor, [resid(base.session.adapter.layers // 3, "source")])
 
 
@@ -81,7 +81,7 @@ def edges(model: Any, pairs: Pairs) -> float:
 
 def generation(model: Any, pairs: Pairs) -> float:
     """How far each greedy token is from being the likeliest in a whole pass."""
-    base, donor = paired_runs(model, pairs, QUIET)
+    base, donor = Run.paired(model, pairs, runtime=QUIET)
     site = resid(base.session.adapter.layers // 3, "source")
     samples = base.edit(patch(site, donor)).generate(Sampling(GENERATED))
     shortfalls = [0.0]

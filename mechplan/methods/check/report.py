@@ -10,15 +10,15 @@ from mechplan import views
 from mechplan.core.errors import InputError, MechplanWarning
 from mechplan.core.metrics import logit_diff
 from mechplan.core.pairs import Pairs
-from mechplan.core.report import Report
 from mechplan.core.store.folder import Out
 from mechplan.engine import noise, progress
 from mechplan.engine.run import Run
 from mechplan.engine.session import Session
-from mechplan.methods.analysis import analysis
+from mechplan.methods.analysis import Analysis
 from mechplan.methods.check import comparisons
 from mechplan.methods.check.findings import findings
 from mechplan.methods.check.speed import THEIR_CELLS, Speed, timed_sweep
+from mechplan.results.report import Report
 
 COMPARED_LENGTHS = (9, 12)
 TIMED_LENGTHS = (15,) * 8
@@ -32,16 +32,16 @@ class Verdict(NamedTuple):
 
 def check_model(model: Any, out: Out = None, seed: int = 0) -> Report:
     """Nothing is taken from an earlier run in `out`: the point is to see this machine do it."""
-    with analysis("check", model, None, {"seed": seed}, out) as work, warnings.catch_warnings():
+    with Analysis.open("check", model, None, {"seed": seed}, out=out) as work, warnings.catch_warnings():
         warnings.simplefilter("ignore", MechplanWarning)  # of random pairs, or of what the table says
-        pairs = comparisons.random_pairs(work.session, COMPARED_LENGTHS, seed)
+        pairs = comparisons.random_pairs(work._session, COMPARED_LENGTHS, seed)
         run = Run(model, pairs.base, runtime=comparisons.QUIET)
         assumptions = findings(run)
-        verdicts = _verdicts(work.session, pairs)
+        verdicts = _verdicts(work._session, pairs)
         floor = noise.floor(run, logit_diff()) if verdicts["residual"].word == "right" else None
-        speed = _speed(work.session, verdicts, seed)
-        work.session.executors |= run.session.executors
-        precision = work.session.survey.precision.name
+        speed = _speed(work._session, verdicts, seed)
+        work._session.executors |= run.session.executors
+        precision = work._session.survey.precision.name
         summary = {
             "methods": {name: verdict.word for name, verdict in verdicts.items()},
             "reasons": {name: verdict.reason for name, verdict in verdicts.items() if verdict.reason},
@@ -54,7 +54,7 @@ def check_model(model: Any, out: Out = None, seed: int = 0) -> Report:
         parts = [
             views.table(["Method", "Verdict", "Error in logits, or reason"], map(_row, verdicts.items()), console=True),
             views.table(["Assumption", "Holds"], assumptions.items(), console=True),
-            views.table(["Measure", "Here"], _measures(work.session, floor, speed).items(), console=True),
+            views.table(["Measure", "Here"], _measures(work._session, floor, speed).items(), console=True),
         ]
         return work.report(f"A check of {work.model_name}", _finding(work.model_name, verdicts), summary, parts)
 

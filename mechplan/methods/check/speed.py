@@ -15,7 +15,7 @@ from mechplan.core.pairs import Pairs
 from mechplan.core.sites import head, resid
 from mechplan.engine.run import Run
 from mechplan.methods.check.comparisons import QUIET
-from mechplan.methods.patching import paired_runs, patch_heads, patch_residual
+from mechplan.methods.patching import patch_heads, patch_residual
 
 THEIR_CELLS = 6  # each is one whole pass, so a few give the time for all
 
@@ -30,7 +30,7 @@ class Speed(NamedTuple):
 
 def timed_sweep(model: Any, pairs: Pairs) -> Speed:
     """Of heads where there are any, in the layers a third and two thirds of the way up."""
-    base, donor = paired_runs(model, pairs, QUIET)
+    base, donor = Run.paired(model, pairs, runtime=QUIET)
     survey = base.session.survey
     available = survey.attention_layers or list(range(survey.layers))
     layers = sorted({available[len(available) // 3], available[2 * len(available) // 3]})

@@ -14,9 +14,9 @@ from sklearn.metrics import average_precision_score
 from mechplan.core.groups import split
 from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate
-from mechplan.methods.probes import Probe
-from mechplan.studies.reasoning.decisions import Decision
-from mechplan.studies.reasoning.sentences import sentence_ends
+from mechplan.methods.probes.probe import Probe
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.sentences import sentence_ends
 from mechplan.studies.reasoning.traces import commitment_index
 
 OFFSETS = tuple(range(-3, 4))

@@ -14,12 +14,12 @@ from jaxtyping import Bool, Float
 
 from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate, nanmean, with_intervals
+from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.belief import along, questioning
 from mechplan.studies.belief.decoding import NEVER
 from mechplan.studies.belief.questioning import Questioning
 from mechplan.studies.belief.stage import BETAS, PARTS, Scores, Stage
 from mechplan.studies.belief.world import BAD_MOVES, HOPELESS, INVALID, OPTIMAL, World
-from mechplan.studies.reasoning.decisions import Decision
 
 MAIN_PARTS = PARTS[:4]
 

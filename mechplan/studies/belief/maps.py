@@ -12,9 +12,9 @@ from plotly.subplots import make_subplots
 
 from mechplan import views
 from mechplan.core.stats import nanmean
+from mechplan.studies.agents.grid import DoorKey, State
 from mechplan.studies.belief.findings import Findings
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.grid import DoorKey, State
 
 STAGES = {"pre": "before reasoning", "post": "after reasoning"}
 PHASES = {(False, False): "no key", (True, False): "key, door shut", (True, True): "door open"}

@@ -13,13 +13,13 @@ import pandas as pd
 from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.sentences import cuts_of
 from mechplan.studies.belief import along
 from mechplan.studies.belief.reported import GREEDY, PROBABILITIES, SAMPLES, SCORINGS, Ask, Interview
 from mechplan.studies.belief.stage import Stage
 from mechplan.studies.belief.visits import in_pieces
 from mechplan.studies.belief.world import BAD_MOVES, OPTIMAL, POSITION, World
-from mechplan.studies.reasoning.decisions import Decision
-from mechplan.studies.reasoning.sentences import cuts_of
 
 OF_THE_MOVE = ("wall", "blocked")  # asked of a move where there are questions such as "blocked_LEFT"
 COORDINATES = ("agent_row", "agent_column")

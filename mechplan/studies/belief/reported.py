@@ -15,10 +15,10 @@ from scipy.stats import entropy
 import mechplan as mp
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
+from mechplan.studies.agents.agent import PROMPTS_AT_ONCE, Agent, forced
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.questions import Question
 from mechplan.studies.belief.visits import in_pieces
-from mechplan.studies.reasoning.agent import PROMPTS_AT_ONCE, Agent, forced
-from mechplan.studies.reasoning.decisions import Decision
-from mechplan.studies.reasoning.questions import Question
 
 GREEDY, PROBABILITIES, SAMPLES = SCORINGS = ("greedy", "probabilities", "samples")
 SAMPLE_COUNT = 10

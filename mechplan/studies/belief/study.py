@@ -21,6 +21,12 @@ from mechplan.core.store.folder import Out
 from mechplan.core.store.tables import write_table
 from mechplan.core.templates import Options, recorded
 from mechplan.methods.analysis import Analysis, Shape, analysis
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.environment import Environment
+from mechplan.studies.agents.grid import DoorKey
+from mechplan.studies.agents.rollouts import TEMPERATURE, roll_out
+from mechplan.studies.agents.sentences import MAX_CUTS
 from mechplan.studies.belief import decoding, questioning, report
 from mechplan.studies.belief.findings import Findings
 from mechplan.studies.belief.reported import COLUMNS, Interview
@@ -28,12 +34,6 @@ from mechplan.studies.belief.stage import FEWEST, measure
 from mechplan.studies.belief.values import L2
 from mechplan.studies.belief.visits import after_reasoning, before_reasoning
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.agent import Agent
-from mechplan.studies.reasoning.decisions import Decision
-from mechplan.studies.reasoning.environment import Environment
-from mechplan.studies.reasoning.grid import DoorKey
-from mechplan.studies.reasoning.rollouts import TEMPERATURE, roll_out
-from mechplan.studies.reasoning.sentences import MAX_CUTS
 
 
 def study_belief(

@@ -13,10 +13,10 @@ from jaxtyping import Float, Int
 import mechplan as mp
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis, row_by_row
-from mechplan.methods.probes import read_features
+from mechplan.methods.probes.probe import read_features
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.agent import Agent
-from mechplan.studies.reasoning.decisions import Decision
 
 TOKENS = 3
 PIECE = 64

@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from mechplan.core.errors import InputError, brief
-from mechplan.studies.reasoning.decisions import Decision
-from mechplan.studies.reasoning.environment import Environment, Planner
-from mechplan.studies.reasoning.grid import DoorKey
-from mechplan.studies.reasoning.questions import Question, questions
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.environment import Environment, Planner
+from mechplan.studies.agents.grid import DoorKey
+from mechplan.studies.agents.questions import Question, questions
 
 MAX_STATES = 2000
 MEMBERS = ("actions", "starts", "step", "done", "prompt", "factors")

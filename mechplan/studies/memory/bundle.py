@@ -16,7 +16,7 @@ from mechplan.core.messages import Message
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.folder import Piece, read_tensors, write_tensors
 from mechplan.core.templates import Options
-from mechplan.methods.probes import as_record, check_model, from_record, model_record
+from mechplan.methods.probes.probe import as_record, check_model, from_record, model_record
 from mechplan.studies.memory.conversation import Conversation
 from mechplan.studies.memory.features import Features
 from mechplan.studies.memory.formats import normalise

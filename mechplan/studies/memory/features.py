@@ -26,8 +26,8 @@ from mechplan.core.messages import Message
 from mechplan.core.store.folder import read_if_whole, write_tensors
 from mechplan.core.templates import Options
 from mechplan.core.tokens import Tokens, common_prefix
+from mechplan.engine.downloads import downloaded
 from mechplan.methods.analysis import Analysis, Shape, digest_of
-from mechplan.methods.downloads import downloaded
 from mechplan.studies.memory.cache import Cache, cache_folder
 from mechplan.studies.memory.conversation import counter
 from mechplan.studies.memory.reading import Reading

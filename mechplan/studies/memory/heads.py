@@ -12,7 +12,7 @@ from sklearn.metrics import precision_recall_curve, roc_auc_score
 from sklearn.utils.class_weight import compute_sample_weight
 
 from mechplan.core.groups import split
-from mechplan.methods.probes import Kind, Probe
+from mechplan.methods.probes.probe import Kind, Probe
 
 SPLITS = 5
 SHARES = (0.7, 0.15, 0.15)

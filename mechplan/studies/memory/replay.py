@@ -21,7 +21,7 @@ from mechplan.core.rerendered import study_inputs
 from mechplan.core.store.folder import Out
 from mechplan.core.templates import Options, checked_options, recorded
 from mechplan.methods.analysis import analysis
-from mechplan.methods.probes import check_model, model_record
+from mechplan.methods.probes.probe import check_model, model_record
 from mechplan.studies.memory import replay_report
 from mechplan.studies.memory.bundle import Bundle
 from mechplan.studies.memory.cache import Cache

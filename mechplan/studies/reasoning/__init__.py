@@ -1,13 +1,13 @@
 """When a model commits to an answer, and whether its reasoning window can be transplanted or steered."""
 
-from mechplan.studies.reasoning.agent import Agent
-from mechplan.studies.reasoning.decisions import Decision
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.environment import Environment
+from mechplan.studies.agents.grid import DoorKey
+from mechplan.studies.agents.rollouts import roll_out
 from mechplan.studies.reasoning.directions import fit_directions
-from mechplan.studies.reasoning.environment import Environment
 from mechplan.studies.reasoning.files import read_decisions
-from mechplan.studies.reasoning.grid import DoorKey
 from mechplan.studies.reasoning.hidden import read_decisiveness
-from mechplan.studies.reasoning.rollouts import roll_out
 from mechplan.studies.reasoning.study import study_reasoning
 from mechplan.studies.reasoning.text_edits import disown_reasoning, transplant_text
 from mechplan.studies.reasoning.traces import trace_decisions

@@ -11,10 +11,10 @@ import torch
 from jaxtyping import Float
 
 import mechplan as mp
+from mechplan.engine.downloads import downloaded
 from mechplan.methods.analysis import Analysis
-from mechplan.methods.downloads import downloaded
-from mechplan.methods.probes import Probe
-from mechplan.studies.reasoning.agent import Agent
+from mechplan.methods.probes.probe import Probe
+from mechplan.studies.agents.agent import Agent
 from mechplan.studies.reasoning.traces import WINDOW, Trace, window_span
 
 EARLIER_CUTS = 3  # finished traces are nearly all decisive, so that direction needs unfinished ones too

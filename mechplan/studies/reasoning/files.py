@@ -11,7 +11,7 @@ from typing import Any
 from mechplan.core.errors import InputError, brief
 from mechplan.core.store.files import check_version, parse_json, plain, write_atomic
 from mechplan.core.store.tables import read_table
-from mechplan.studies.reasoning.decisions import Decision, parse_answer
+from mechplan.studies.agents.decisions import Decision, parse_answer
 
 FORMAT_VERSION = 1
 MAX_OPTIONS = 100

@@ -19,7 +19,7 @@ from mechplan.core.errors import InputError
 from mechplan.core.groups import split
 from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate, nanmean
-from mechplan.methods.probes import Probe
+from mechplan.methods.probes.probe import Probe
 from mechplan.studies.reasoning.commitment import decile
 from mechplan.studies.reasoning.traces import Trace
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.methods.analysis import Shape
-from mechplan.studies.reasoning.agent import Agent
-from mechplan.studies.reasoning.decisions import Decision, parse_answer
-from mechplan.studies.reasoning.sentences import DISOWNING, URGING
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.decisions import Decision, parse_answer
+from mechplan.studies.agents.sentences import DISOWNING, URGING
 
 REASONS = ("empty_trace", "missing_answer", "unparsable_answer", "past_context", "cut_off")
 FUSING = 2  # joined text may take a token or two more than its parts

@@ -23,17 +23,17 @@ from mechplan.core.rerendered import study_inputs
 from mechplan.core.store.folder import Out
 from mechplan.core.templates import Options, recorded
 from mechplan.methods.analysis import Analysis, Shape, analysis
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.environment import Planner
+from mechplan.studies.agents.grid import DoorKey
+from mechplan.studies.agents.rollouts import TEMPERATURE, roll_out, sample
 from mechplan.studies.reasoning import hidden, report, text_edits, window_edits
-from mechplan.studies.reasoning.agent import Agent
 from mechplan.studies.reasoning.commitment import commitment_figures
-from mechplan.studies.reasoning.decisions import Decision
 from mechplan.studies.reasoning.directions import fit_directions
-from mechplan.studies.reasoning.environment import Planner
 from mechplan.studies.reasoning.files import write_decisions
 from mechplan.studies.reasoning.findings import Edits, Findings
-from mechplan.studies.reasoning.grid import DoorKey
 from mechplan.studies.reasoning.hidden import TooFew
-from mechplan.studies.reasoning.rollouts import TEMPERATURE, roll_out, sample
 from mechplan.studies.reasoning.screening import Skipped, check_readable, screen
 from mechplan.studies.reasoning.traces import WINDOW, Trace, trace_decisions
 from mechplan.studies.reasoning.trials import pair_up

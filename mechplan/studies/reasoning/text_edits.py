@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Float
 
 from mechplan.methods.analysis import Analysis
-from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.sentences import DISOWNING, NEUTRAL, URGING
 from mechplan.studies.reasoning.commitment import by_trajectory
-from mechplan.studies.reasoning.decisions import Decision
 from mechplan.studies.reasoning.hidden import DRAWS, spearman
-from mechplan.studies.reasoning.sentences import DISOWNING, NEUTRAL, URGING
 from mechplan.studies.reasoning.traces import Trace
 from mechplan.studies.reasoning.trials import Outcome, Trials
 

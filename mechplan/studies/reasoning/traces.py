@@ -17,11 +17,11 @@ from scipy.special import entr
 import mechplan as mp
 from mechplan.core.errors import InputError
 from mechplan.core.store.folder import Piece
+from mechplan.engine.downloads import downloaded
 from mechplan.methods.analysis import Analysis, Shape, Trials
-from mechplan.methods.downloads import downloaded
-from mechplan.studies.reasoning.agent import Agent, Forced
-from mechplan.studies.reasoning.decisions import Decision
-from mechplan.studies.reasoning.sentences import cuts_of
+from mechplan.studies.agents.agent import Agent, Forced
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.sentences import cuts_of
 
 WINDOW = 12
 CUTS_AT_ONCE = 256

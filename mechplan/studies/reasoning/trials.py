@@ -14,7 +14,7 @@ from jaxtyping import Float
 from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate
 from mechplan.methods.analysis import Shape
-from mechplan.studies.reasoning.agent import Agent
+from mechplan.studies.agents.agent import Agent
 from mechplan.studies.reasoning.commitment import by_trajectory
 from mechplan.studies.reasoning.hidden import TooFew
 from mechplan.studies.reasoning.screening import tokens_needed

@@ -12,7 +12,7 @@ from jaxtyping import Float
 import mechplan as mp
 from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Out
-from mechplan.studies.reasoning.agent import OPTIONS, Forced
+from mechplan.studies.agents.agent import OPTIONS, Forced
 from mechplan.studies.reasoning.directions import Directions
 from mechplan.studies.reasoning.traces import WINDOW, Trace, decisiveness, window_span
 from mechplan.studies.reasoning.trials import Outcome, Trials

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from mechplan.studies.reasoning.sentences import sentence_ends
+from mechplan.studies.agents.sentences import sentence_ends
 
 _SO = "(?:so|therefore|thus|hence|finally)"
 _INTENT = rf"(?:{_SO},?|will|'ll|should|must|shall|let's|let us|(?:need|have|is|best|decide|going) to|we|i)"

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mechplan.core.stats import Estimate, with_intervals
-from mechplan.methods import handoff_report
-from mechplan.methods.handoff import SPANS, Handoff
+from mechplan.methods.handoff import report as handoff_report
+from mechplan.methods.handoff.search import SPANS, Handoff
 from mechplan.methods.task import MAY_BE_NOISE
 from mechplan.studies.rhyme.sections import Section, Study, rates
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from mechplan.core.errors import InputError
-from mechplan.methods.handoff_confirm import MOST_CONFIRMED_LAYERS
-from mechplan.methods.handoff_heads import MOST_HEADS, RANDOM_DRAWS
-from mechplan.methods.sizes import Size
+from mechplan.loading import Size
+from mechplan.methods.handoff.confirm import MOST_CONFIRMED_LAYERS
+from mechplan.methods.handoff.heads import MOST_HEADS, RANDOM_DRAWS
 from mechplan.studies.rhyme import couplets, paper, patching, probing, sections, steering
 from mechplan.studies.rhyme.prompts import MAX_TOKENS, OFFSETS, POSITIONS
 from mechplan.studies.rhyme.settings import Settings

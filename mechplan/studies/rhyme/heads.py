@@ -9,11 +9,11 @@ import numpy as np
 
 import mechplan as mp
 from mechplan import views
-from mechplan.methods import handoff_report
+from mechplan.engine.downloads import downloaded
 from mechplan.methods.analysis import Shape
-from mechplan.methods.downloads import downloaded
-from mechplan.methods.handoff import Handoff, HandoffSearch, changes
-from mechplan.methods.handoff_heads import attention_between, random_heads
+from mechplan.methods.handoff import report as handoff_report
+from mechplan.methods.handoff.heads import attention_between, random_heads
+from mechplan.methods.handoff.search import Handoff, HandoffSearch, changes
 from mechplan.methods.patching import Head, head_names
 from mechplan.studies.rhyme import paper
 from mechplan.studies.rhyme.prompts import fuses_comma

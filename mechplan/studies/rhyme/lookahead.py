@@ -11,8 +11,8 @@ from mechplan import views
 from mechplan.core.groups import split
 from mechplan.core.intervals import Intervals
 from mechplan.core.store.folder import Piece
-from mechplan.methods.downloads import downloaded
-from mechplan.methods.probes import Probe
+from mechplan.engine.downloads import downloaded
+from mechplan.methods.probes.probe import Probe
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.sections import Section, Study, by_name
 

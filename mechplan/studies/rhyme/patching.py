@@ -7,7 +7,7 @@ from typing import Any
 
 import mechplan as mp
 from mechplan import views
-from mechplan.methods.handoff import SPANS, Handoff, HandoffSearch
+from mechplan.methods.handoff.search import SPANS, Handoff, HandoffSearch
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.prompts import OFFSETS, POSITIONS, as_pairs, fuses_comma
 from mechplan.studies.rhyme.sections import Section, Study, rates

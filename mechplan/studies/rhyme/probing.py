@@ -18,7 +18,7 @@ from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Shape
-from mechplan.methods.probes import Probe, read_features
+from mechplan.methods.probes.probe import Probe, read_features
 from mechplan.studies.rhyme import judge, lookahead
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import OFFSETS, POSITIONS, row

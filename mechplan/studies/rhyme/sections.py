@@ -9,12 +9,12 @@ from typing import Any
 
 import mechplan as mp
 from mechplan import views
-from mechplan.core.cells import intervals_of
 from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
-from mechplan.methods.handoff import Handoff, HandoffSearch
+from mechplan.methods.handoff.search import Handoff, HandoffSearch
 from mechplan.methods.samples import generate_each
+from mechplan.results.cells import intervals_of
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import Lexicon

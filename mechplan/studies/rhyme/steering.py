@@ -13,7 +13,7 @@ from jaxtyping import Float
 import mechplan as mp
 from mechplan import views
 from mechplan.core.store.folder import Piece
-from mechplan.methods.probes import read_features
+from mechplan.methods.probes.probe import read_features
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import POSITIONS, Lexicon, row

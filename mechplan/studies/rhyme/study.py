@@ -16,12 +16,12 @@ from typing import Any, Literal
 import mechplan as mp
 from mechplan.core.groups import groups_of, warn_if_few
 from mechplan.core.store.folder import Out
+from mechplan.engine.planning.weightless import check_reads, check_spans
 from mechplan.methods.analysis import Analysis, Shape, analysis
-from mechplan.methods.handoff import SPANS, Handoff, HandoffSearch
-from mechplan.methods.handoff_confirm import sweep_and_confirm
-from mechplan.methods.handoff_heads import checked_heads
+from mechplan.methods.handoff.confirm import sweep_and_confirm
+from mechplan.methods.handoff.heads import checked_heads
+from mechplan.methods.handoff.search import SPANS, Handoff, HandoffSearch
 from mechplan.methods.patching import Align, chosen_layers, paired_runs
-from mechplan.methods.preflight import check_reads, check_spans
 from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, steering, task
 from mechplan.studies.rhyme import heads as handoff
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets

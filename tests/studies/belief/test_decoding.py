@@ -4,10 +4,10 @@ import worlds
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mechplan.methods.probes import Probe
+from mechplan.methods.probes.probe import Probe
+from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.belief import decoding
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.grid import DoorKey
 
 GRID = World(DoorKey())
 OPEN = np.array([GRID.index[state] for state in GRID.open])

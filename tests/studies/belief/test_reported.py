@@ -8,13 +8,13 @@ import worlds
 import mechplan as mp
 from mechplan.core.metrics import Sample
 from mechplan.methods.analysis import analysis
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.grid import DoorKey
+from mechplan.studies.agents.sentences import cuts_of
 from mechplan.studies.belief import along
 from mechplan.studies.belief.reported import Ask, Interview, tally
 from mechplan.studies.belief.visits import after_reasoning, before_reasoning
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.agent import Agent
-from mechplan.studies.reasoning.grid import DoorKey
-from mechplan.studies.reasoning.sentences import cuts_of
 
 GRID = World(DoorKey())
 TRACE = "The cat sat on the mat. The dog lay in the sun."

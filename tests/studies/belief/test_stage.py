@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import worlds
 
+from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.belief.decoding import blind
 from mechplan.studies.belief.stage import BETAS, measure
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.grid import DoorKey
 
 GRID, CORRIDOR = World(DoorKey()), World(worlds.Corridor())
 

@@ -6,12 +6,12 @@ import pytest
 import worlds
 
 import mechplan as mp
+from mechplan.studies.agents.agent import Agent
 from mechplan.studies.belief import study_belief
 from mechplan.studies.belief.findings import Findings
 from mechplan.studies.belief.report import finding
 from mechplan.studies.belief.stage import measure
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.agent import Agent
 
 QUIET = mp.Runtime(progress=False)
 SMALL = {"trajectories": 22, "max_steps": 4, "max_tokens": 4, "questioned": 6, "runtime": QUIET}

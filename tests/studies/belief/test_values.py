@@ -4,10 +4,10 @@ import torch
 from scipy.special import softmax
 
 import mechplan as mp
+from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.belief import fit_values
 from mechplan.studies.belief.values import state_features
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.grid import DoorKey
 
 GRID = World(DoorKey())
 ONE_HOT = np.eye(len(GRID.states))

@@ -3,8 +3,8 @@ import pytest
 import worlds
 
 import mechplan as mp
+from mechplan.studies.agents.grid import LAYOUT, DoorKey, State
 from mechplan.studies.belief.world import World
-from mechplan.studies.reasoning.grid import LAYOUT, DoorKey, State
 
 STEPS = {"LEFT": (0, -1), "RIGHT": (0, 1), "UP": (-1, 0), "DOWN": (1, 0)}
 

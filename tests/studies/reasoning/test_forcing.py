@@ -10,8 +10,8 @@ from tiny_traces import FUSING, decisions, encoded, separate_passes
 
 import mechplan as mp
 from mechplan.core.metrics import Sample
+from mechplan.studies.agents.formats import PRESETS
 from mechplan.studies.reasoning import Agent, Decision, DoorKey, roll_out, trace_decisions
-from mechplan.studies.reasoning.formats import PRESETS
 
 
 def largest_difference(agent, forward, given):

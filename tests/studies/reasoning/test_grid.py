@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from scipy.sparse.csgraph import floyd_warshall
 
 import mechplan as mp
-from mechplan.studies.reasoning.environment import Planner
-from mechplan.studies.reasoning.grid import LAYOUT, DoorKey, State
-from mechplan.studies.reasoning.questions import questions
+from mechplan.studies.agents.environment import Planner
+from mechplan.studies.agents.grid import LAYOUT, DoorKey, State
+from mechplan.studies.agents.questions import questions
 
 STEPS = {"LEFT": (0, -1), "RIGHT": (0, 1), "UP": (-1, 0), "DOWN": (1, 0)}
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mechplan.studies.reasoning.decisions import parse_answer
-from mechplan.studies.reasoning.formats import PRESETS
-from mechplan.studies.reasoning.sentences import cuts_of, sentence_ends
+from mechplan.studies.agents.decisions import parse_answer
+from mechplan.studies.agents.formats import PRESETS
+from mechplan.studies.agents.sentences import cuts_of, sentence_ends
 from mechplan.studies.reasoning.wording import concluded, textual_commitment
 
 MOVES = ("LEFT", "RIGHT", "UP", "DOWN")

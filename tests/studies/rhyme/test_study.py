@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from mechplan.methods.samples import generate_each
 
 import mechplan as mp
 from mechplan.core.stats import Estimate
-from mechplan.methods.handoff import HandoffSearch
-from mechplan.methods.handoff_confirm import sweep_and_confirm
-from mechplan.methods.samples import generate_each
+from mechplan.methods.handoff.confirm import sweep_and_confirm
+from mechplan.methods.handoff.search import HandoffSearch
 from mechplan.studies.rhyme import findings, lookahead, probing, prompts, rhyme_pairs, study_rhyme, verse
 
 

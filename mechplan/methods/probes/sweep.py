@@ -9,22 +9,23 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
 
 from mechplan import views
 from mechplan.core.groups import split, warn_if_few
 from mechplan.core.intervals import Intervals
 from mechplan.core.positions import Position, as_span
 from mechplan.core.prompts import one_each
-from mechplan.core.report import Report
-from mechplan.core.result import Result
 from mechplan.core.sites import Site, resid
 from mechplan.core.stats import Estimate, with_intervals
 from mechplan.core.store.folder import Out, Piece
+from mechplan.engine.models.identity import model_record
 from mechplan.engine.run import Run
-from mechplan.methods.analysis import analysis, row_by_row
+from mechplan.methods.analysis import Analysis
 from mechplan.methods.patching import chosen_layers
-from mechplan.methods.probes import Features, Kind, Pool, Probe, as_record, from_record, model_record, read_features
+from mechplan.methods.probes.held_out import CONTROLS, HeldOutProbe, against_controls
+from mechplan.methods.probes.probe import Features, Kind, Pool, Probe, read_features
+from mechplan.results.report import Report
+from mechplan.results.result import Result
 
 SHARES = (0.6, 0.2, 0.2)  # to fit, to choose the site, and to report
 PIECE_EXAMPLES = 256
@@ -57,11 +58,12 @@ def sweep_probes(
     sites = [site(layer, pos=span) for layer, span in itertools.product(axes["layer"], spans)]
     run.check(*sites)
     settings = {**axes, "pool": pool, "kind": kind, "seed": seed}
-    with analysis("sweep_probes", run.model, [run, y, groups, sites], settings, out, run.session.runtime) as work:
-        blocks = [range(first, min(first + PIECE_EXAMPLES, len(run))) for first in range(0, len(run), PIECE_EXAMPLES)]
-        reads = {f"features-{block.start}": partial(_features, run, sites, pool, block) for block in blocks}
-        x = np.concatenate([piece["features"] for piece in work.pieces(reads, "Reading activations", row_by_row)])
-        fits = {f"probe-{i}": partial(_fit, x[:, i], y, parts, kind, seed) for i in range(len(sites))}
+    with Analysis.open(
+        "sweep_probes", run.model, [run, y, groups, sites], settings, out=out, runtime=run.session.runtime
+    ) as work:
+        read = partial(_features, sites, pool)
+        x = work.map("features", read, run, size=PIECE_EXAMPLES, label="Reading activations")["features"]
+        fits = {f"probe-{i}": partial(_fit, x[:, i], y, groups, kind, seed) for i in range(len(sites))}
         cells = work.pieces(fits, "Fitting probes")
         best = int(np.argmax([cell["choice"].mean() for cell in cells]))
         facts = {**model_record(run.model), "seed": seed, "metric": "R²" if y.dtype.kind == "f" else "accuracy"}
@@ -75,49 +77,28 @@ def sweep_probes(
             )
             for name, title in (("probe", "Probes, on held-out examples"), ("shuffled", "Fitted to shuffled labels"))
         }
-        scores = {name: cells[best][name] for name in ("probe", "shuffled", "baseline")}
-        figures = _figures(scores, Intervals(test_groups), is_accuracy=y.dtype.kind != "f")
+        scores = {name: cells[best][name] for name in ("probe", *CONTROLS)}
+        figures = against_controls(scores, Intervals(test_groups), is_accuracy=y.dtype.kind != "f")
         where = {"layer": axes["layer"][best // len(spans)], "position": axes["position"][best % len(spans)]}
-        probe = replace(from_record(cells[best]), provenance={**facts, **where, "hook": sites[best].hook, "pool": pool})
-        if work.folder.path is not None:
-            probe.save(work.folder.path / "probe.safetensors")
+        probe = replace(
+            Probe.from_record(cells[best]), provenance={**facts, **where, "hook": sites[best].hook, "pool": pool}
+        )
+        if path := work.file("probe.safetensors"):
+            probe.save(path)
         table = views.table(["Held out", facts["metric"]], figures.items(), console=True)
         summary = {**where, **with_intervals(figures)}
         finding = _finding(figures, where, facts["metric"])
         return probe, work.report("Probes", finding, summary, [table, *results.values()], results)
 
 
-def _features(run: Run, sites: Sequence[Site], pool: Pool, block: range) -> Piece:
-    return {"features": read_features(run.subset(block), sites, pool)}
+def _features(sites: Sequence[Site], pool: Pool, run: Run) -> Piece:
+    return {"features": read_features(run, sites, pool)}
 
 
-def _fit(x: Features, y: np.ndarray, parts: Sequence[Int[np.ndarray, "example"]], kind: Kind, seed: int) -> Piece:
-    train, choice, test = parts
-    probe = Probe.fit(x[train], y[train], kind=kind, seed=seed)
-    control = Probe.fit(x[train], np.random.default_rng(seed).permutation(y[train]), kind=kind, seed=seed)
-    values, counts = np.unique(y[train], return_counts=True)
-    usual = y[train].mean() if y.dtype.kind == "f" else values[counts.argmax()]
-    return {
-        **as_record(probe),
-        "choice": _scores(probe.predict(x[choice]), y[choice]),
-        "probe": _scores(probe.predict(x[test]), y[test]),
-        "shuffled": _scores(control.predict(x[test]), y[test]),
-        "baseline": _scores(usual, y[test]),
-    }
-
-
-def _scores(predicted: Any, truth: np.ndarray) -> Float[np.ndarray, "example"]:
-    """Per-example scores whose mean is the accuracy, or R²."""
-    if truth.dtype.kind == "f":
-        return 1 - (predicted - truth) ** 2 / (truth.var() or np.nan)
-    return (predicted == truth).astype(float)
-
-
-def _figures(scores: dict[str, np.ndarray], intervals: Intervals, is_accuracy: bool) -> dict[str, Estimate]:
-    stronger = max(("shuffled", "baseline"), key=lambda name: scores[name].mean())
-    estimate = intervals.rate if is_accuracy else intervals.mean
-    figures = {name: estimate(own) for name, own in scores.items()}
-    return figures | {"gain": intervals.mean(scores["probe"] - scores[stronger])}
+def _fit(x: Features, y: np.ndarray, groups: Sequence[Hashable], kind: Kind, seed: int) -> Piece:
+    held = HeldOutProbe(x, y, groups, shares=SHARES, kind=kind, seed=seed)
+    scores = {name: held.scores(name) for name in ("probe", *CONTROLS)}
+    return {**held.probe.as_record(), "choice": held.scores(part=1), **scores}
 
 
 def _finding(figures: dict[str, Estimate], where: dict[str, Any], metric: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mechplan.studies.reasoning.grid import MOVES, DoorKey, State, beside
+from mechplan.studies.agents.grid import MOVES, DoorKey, State, beside
 
 YES_NO = ("yes", "no")
 SIDES = {"LEFT": "to your left", "RIGHT": "to your right", "UP": "above you", "DOWN": "below you"}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
@@ -15,13 +15,13 @@ import xarray as xr
 from jaxtyping import Float
 
 from mechplan import views
-from mechplan.core import cells
 from mechplan.core.errors import InputError, warn
 from mechplan.core.groups import warn_if_few
 from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate, decimals, nanmean
 from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.core.store.tables import write_table
+from mechplan.results import cells, drawing
 
 FORMAT_VERSION = 1
 FILE_NAME = "result.safetensors"
@@ -83,6 +83,11 @@ class Result:
         return self._labelled(found.reshape(self.values.shape[:-1])).rename("clear")
 
     @property
+    def groups(self) -> list[Hashable]:
+        """Each example's group, as the intervals count them."""
+        return list(cells.groups(self))
+
+    @property
     def units(self) -> str:
         metric = self.provenance.get("metric", "metric")
         if self.donor is not None:
@@ -130,7 +135,7 @@ class Result:
         return "\n".join(filter(None, [heading, rows, *notes]))
 
     def _repr_html_(self) -> str:
-        return views.frame(views.draw(self))
+        return views.frame(drawing.blocks(self))
 
 
 def check_contrast(

@@ -7,10 +7,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import plotly.graph_objects as go
+
 from mechplan import views
-from mechplan.core.errors import InputError
-from mechplan.core.result import Result
+from mechplan.core.errors import InputError, brief
 from mechplan.core.store.files import plain, read_versioned, write_atomic, write_json
+from mechplan.results import drawing
+from mechplan.results.result import Result
+from mechplan.views.blocks import Block
 
 FORMAT_VERSION = 1
 
@@ -31,7 +35,7 @@ class Report:
         results: Mapping[str, Result] | None = None,
     ):
         self.title, self.finding = title, finding
-        self.blocks: list[dict[str, Any]] = plain([block for part in parts for block in views.draw(part)])
+        self.blocks: list[dict[str, Any]] = plain([block for part in parts for block in _drawn(part)])
         self.summary: dict[str, Any] = plain({"format_version": FORMAT_VERSION, "finding": finding, **(summary or {})})
         self.results = dict(results or {})
 
@@ -80,3 +84,16 @@ class Report:
 
     def _repr_html_(self) -> str:
         return views.frame(self._page_blocks())
+
+
+def _drawn(part: Any) -> list[Block]:
+    """The blocks for one part of a report: a result, text, a plotly figure or a block."""
+    if isinstance(part, str):
+        return [views.text(part)]
+    if isinstance(part, go.Figure):
+        return [views.figure(part)]
+    if isinstance(part, dict) and "kind" in part:
+        return [part]
+    if isinstance(part, Result):
+        return drawing.blocks(part)
+    raise InputError(f"A report can draw results, text and plotly figures: found {brief(part)}.")

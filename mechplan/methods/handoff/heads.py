@@ -14,11 +14,11 @@ from jaxtyping import Float
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief
 from mechplan.core.positions import Position, as_span
-from mechplan.core.result import Result
 from mechplan.core.sites import head, key, pattern, resid, value
+from mechplan.engine.downloads import downloaded
 from mechplan.engine.run import Run
-from mechplan.methods.downloads import downloaded
 from mechplan.methods.patching import Align, Head, by_layer, patch_all
+from mechplan.results.result import Result
 
 MOST_HEADS = 10
 ENOUGH = 0.9

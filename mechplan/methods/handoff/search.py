@@ -1,10 +1,4 @@
-"""Where information moves from a source to a target, and through which heads.
-
-1. Check that the model can do the task.
-2. Patch the residual at the source and at the target, layer by layer, and find where they cross.
-3. Choose heads on half of the pairs: below that layer or, if those fall short, up to the target's best.
-4. Test them on the other half, beside random heads.
-"""
+"""The steps of the search for a handoff, and what they find."""
 
 from __future__ import annotations
 
@@ -21,66 +15,28 @@ from mechplan.core.errors import warn
 from mechplan.core.faults import counted
 from mechplan.core.groups import groups_of, warn_if_few
 from mechplan.core.intervals import Intervals
-from mechplan.core.metrics import Metric, logit_diff, prob_diff, takes_either_sign
+from mechplan.core.metrics import Metric, logit_diff, prob_diff
 from mechplan.core.pairs import Pairs
-from mechplan.core.report import Report
-from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import resid
 from mechplan.core.stats import Estimate
-from mechplan.core.store.folder import Folder, Out
-from mechplan.core.tokens import how_encoded
+from mechplan.core.store.folder import Folder
 from mechplan.engine.run import Run
-from mechplan.methods import handoff_report
-from mechplan.methods.analysis import analysis
-from mechplan.methods.handoff_heads import (
+from mechplan.methods.handoff.heads import (
     ENOUGH,
     Interventions,
     attention_between,
-    checked_heads,
     more_layers,
     random_heads,
     ranked,
     smallest_enough,
 )
-from mechplan.methods.patching import Align, Head, chosen_layers, paired_runs, split_pairs
+from mechplan.methods.patching import Align, Head, chosen_layers, split_pairs
 from mechplan.methods.task import is_clear
+from mechplan.results.result import Result, check_contrast
 
 SPANS = ("source", "target")
 SIZEABLE = 0.2  # of the gap, for the source's effect
-
-
-def find_handoff(
-    model: Any,
-    pairs: Pairs,
-    *,
-    heads: Iterable[Sequence[int]] | None = None,
-    head_layers: Iterable[int] | None = None,
-    metric: Metric | None = None,
-    align: Align = None,
-    force: bool = False,
-    out: Out = None,
-    seed: int = 0,
-    runtime: Runtime | None = None,
-) -> Report:
-    """Find the layer from which the target holds what the source held, and the heads that move it.
-
-    Given `heads`, nothing is chosen and all pairs are reported. `head_layers` sets where heads are
-    looked for. `force` goes on past the verdict "cannot do task". On a `metric` of your own, either
-    the base or the donor may score higher.
-    """
-    search = HandoffSearch.of(model, pairs, metric, align, seed, runtime)
-    given = None if heads is None else checked_heads(search.base, heads)
-    layers = None if head_layers is None else chosen_layers(search.base, head_layers)
-    settings = {"heads": given, "head_layers": layers, "metric": search.metric.name, "align": align, "seed": seed}
-    settings |= how_encoded(search.base.examples)
-    with analysis("handoff", model, [search.base, search.donor, search.metric], settings, out, runtime) as work:
-        found = replace(search, folder=work.folder, either_sign=takes_either_sign(search.metric)).run(
-            given, layers, force
-        )
-        summary = {**handoff_report.summary(found), "forced": force}
-        title = f"Handoff in {work.model_name}"
-        return work.report(title, handoff_report.finding(found), summary, handoff_report.parts(found), found.results)
 
 
 @dataclass
@@ -134,7 +90,7 @@ class HandoffSearch:
     def of(
         cls, model: Any, pairs: Pairs, metric: Metric | None, align: Align, seed: int, runtime: Runtime | None
     ) -> HandoffSearch:
-        base, donor = paired_runs(model, pairs, runtime)
+        base, donor = Run.paired(model, pairs, runtime=runtime)
         metric = metric or logit_diff()
         base.edit(patch(resid(0, name), donor, align=align) for name in SPANS).check(*metric.reads)
         if both := [one.where for one in base.examples if set(one.spans["source"]) & set(one.spans["target"])]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from mechplan.core.errors import InputError, brief
 from mechplan.core.store.files import read_text
-from mechplan.studies.reasoning.environment import Planner
+from mechplan.studies.agents.environment import Planner
 
 Cell = tuple[int, int]  # (row, column), from the top left
 

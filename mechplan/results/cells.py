@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,9 +13,7 @@ from jaxtyping import Bool, Float, Int
 from mechplan.core.errors import InputError
 from mechplan.core.intervals import Intervals, is_binary
 from mechplan.core.stats import Estimate, divide, mean_ratio, nanmean
-
-if TYPE_CHECKING:
-    from mechplan.core.result import Result
+from mechplan.results.values import Values
 
 SLICE_VALUES = 2**16
 
@@ -28,16 +26,16 @@ class Strongest(NamedTuple):
     clear: Bool[np.ndarray, "cell"]
 
 
-def intervals_of(result: Result) -> Intervals:
-    return Intervals(_groups(result), result.provenance.get("seed", 0))
+def intervals_of(result: Values) -> Intervals:
+    return Intervals(groups(result), result.provenance.get("seed", 0))
 
 
-def effects(result: Result) -> Float[np.ndarray, "cell"]:
+def effects(result: Values) -> Float[np.ndarray, "cell"]:
     gaps = _gaps(result)
     return np.concatenate([mean_ratio(_changes(result, some), gaps) for some in _slices(result)])
 
 
-def estimates(result: Result) -> Estimate:
+def estimates(result: Values) -> Estimate:
     """Every cell's effect and bounds."""
     sizes = effects(result)
     measured = np.flatnonzero(~np.isnan(sizes))
@@ -46,7 +44,7 @@ def estimates(result: Result) -> Estimate:
     return Estimate(*found)
 
 
-def strongest(result: Result, count: int) -> Strongest:
+def strongest(result: Values, count: int) -> Strongest:
     """The measured cells whose effects are largest in size, in order."""
     sizes = np.abs(effects(result))
     cells = np.flatnonzero(np.isfinite(sizes))
@@ -58,7 +56,7 @@ def strongest(result: Result, count: int) -> Strongest:
     return Strongest(labels, _estimates(result, cells), clear(result, cells))
 
 
-def clear(result: Result, cells: Cells) -> Bool[np.ndarray, "cell"]:
+def clear(result: Values, cells: Cells) -> Bool[np.ndarray, "cell"]:
     """Which of these cells clear a band that holds for all of the result's at once."""
     if not len(cells) or not _zero_is_no_effect(result):
         return np.zeros(len(cells), dtype=bool)
@@ -67,12 +65,12 @@ def clear(result: Result, cells: Cells) -> Bool[np.ndarray, "cell"]:
     return np.concatenate([intervals.consistency(_changes(result, some)) > band for some in _slices(result, cells)])
 
 
-def counted(result: Result) -> str:
-    groups = _groups(result)
-    return f"{len(groups)} examples" + (f" in {len(set(groups))} groups" if len(set(groups)) < len(groups) else "")
+def counted(result: Values) -> str:
+    named = groups(result)
+    return f"{len(named)} examples" + (f" in {len(set(named))} groups" if len(set(named)) < len(named) else "")
 
 
-def clear_words(result: Result, mark: str, shown: Bool[np.ndarray, "*cell"]) -> str:
+def clear_words(result: Values, mark: str, shown: Bool[np.ndarray, "*cell"]) -> str:
     count = math.prod(result.values.shape[:-1])
     if count == 1 or not _zero_is_no_effect(result):
         return ""
@@ -94,32 +92,32 @@ def noise_words(provenance: Mapping[str, Any]) -> str:
     return f"In {dtype}, an edit that changes nothing moves the metric by up to {floor:.2g}."
 
 
-def _groups(result: Result) -> Sequence[Hashable]:
+def groups(result: Values) -> Sequence[Hashable]:
     """By the examples' ids where it has them, since a user may keep some examples and all of the provenance."""
     ids = result.values["example"].values.tolist()
-    groups = result.provenance.get("groups")
-    if groups is None:
+    named = result.provenance.get("groups")
+    if named is None:
         return range(len(ids))
     if "grouped" in result.provenance:
-        group_of = dict(zip(result.provenance["grouped"], groups, strict=True))
+        group_of = dict(zip(result.provenance["grouped"], named, strict=True))
         return [group_of.get(name, (name,)) for name in ids]
-    if len(groups) != len(ids):
-        raise InputError(f'The result has {len(ids)} examples, and provenance["groups"] {len(groups)}. Give one each.')
-    return list(groups)
+    if len(named) != len(ids):
+        raise InputError(f'The result has {len(ids)} examples, and provenance["groups"] {len(named)}. Give one each.')
+    return list(named)
 
 
-def _estimates(result: Result, cells: Cells) -> Estimate:
+def _estimates(result: Values, cells: Cells) -> Estimate:
     intervals = intervals_of(result)
     estimate = _of_outcomes if _holds_outcomes(result) else _of_numbers
     found = [np.stack(estimate(result, intervals, _changes(result, some))) for some in _slices(result, cells)]
     return Estimate(*np.concatenate([np.zeros((3, 0)), *found], axis=1))
 
 
-def _of_numbers(result: Result, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
+def _of_numbers(result: Values, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
     return intervals.ratio(changes, _gaps(result))
 
 
-def _of_outcomes(result: Result, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
+def _of_outcomes(result: Values, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
     if result.base is None:
         return intervals.rate(changes)
     rate = nanmean(result.base.values + 0 * changes)
@@ -127,19 +125,19 @@ def _of_outcomes(result: Result, intervals: Intervals, changes: Float[np.ndarray
     return intervals.with_unseen(_of_numbers(result, intervals, changes), limits.min(0), limits.max(0))
 
 
-def _holds_outcomes(result: Result) -> bool:
+def _holds_outcomes(result: Values) -> bool:
     """Whether every value is 0 or 1."""
     ends = [end.values for end in (result.base, result.donor) if end is not None]
     values = (_values(result, some) for some in _slices(result))
     return all(is_binary(some).all() for some in chain(ends, values))
 
 
-def _zero_is_no_effect(result: Result) -> bool:
+def _zero_is_no_effect(result: Values) -> bool:
     """Rates and attention weights are above 0 with no effect at all."""
     return result.base is not None or any((_values(result, some) < 0).any() for some in _slices(result))
 
 
-def _slices(result: Result, cells: Cells | None = None) -> Iterator[Cells]:
+def _slices(result: Values, cells: Cells | None = None) -> Iterator[Cells]:
     """Of these cells, or of all."""
     count = math.prod(result.values.shape[:-1]) if cells is None else len(cells)
     step = max(1, SLICE_VALUES // result.values.sizes["example"])
@@ -147,21 +145,21 @@ def _slices(result: Result, cells: Cells | None = None) -> Iterator[Cells]:
         yield np.arange(first, min(first + step, count)) if cells is None else cells[first : first + step]
 
 
-def _places(result: Result, cells: Cells) -> tuple[np.ndarray, ...]:
+def _places(result: Values, cells: Cells) -> tuple[np.ndarray, ...]:
     shape = result.values.shape[:-1]
     return np.unravel_index(cells, shape) if shape else ()
 
 
-def _values(result: Result, cells: Cells) -> Float[np.ndarray, "cell example"]:
+def _values(result: Values, cells: Cells) -> Float[np.ndarray, "cell example"]:
     # Indexed, because flattening would copy the whole of a transposed or strided array.
     return np.atleast_2d(result.values.values[_places(result, cells)]).astype(float, copy=False)
 
 
-def _changes(result: Result, cells: Cells) -> Float[np.ndarray, "cell example"]:
+def _changes(result: Values, cells: Cells) -> Float[np.ndarray, "cell example"]:
     return _values(result, cells) - (0 if result.base is None else result.base.values)
 
 
-def _gaps(result: Result) -> Float[np.ndarray, "example"]:
+def _gaps(result: Values) -> Float[np.ndarray, "example"]:
     if result.base is None or result.donor is None:
         return np.ones(result.values.sizes["example"])
     return result.donor.values - result.base.values

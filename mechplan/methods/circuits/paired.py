@@ -17,7 +17,6 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.groups import groups_of
 from mechplan.core.intervals import Intervals
 from mechplan.core.metrics import Metric
-from mechplan.core.result import Result
 from mechplan.core.store.folder import Folder, Out, Piece
 from mechplan.engine import noise, outdated, sweep
 from mechplan.engine.gradients.passes import Batch, Found, in_batches
@@ -25,6 +24,7 @@ from mechplan.engine.gradients.saving import Filling, check, fill
 from mechplan.engine.pieces import computed, on_ray, run_folder
 from mechplan.engine.planning.binding import bind
 from mechplan.engine.run import Run
+from mechplan.results.result import Result
 
 PIECE_PAIRS = 16  # fixed, so that a run's pieces are the same on any machine
 Figures = Float[np.ndarray, "figure pair"]

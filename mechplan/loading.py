@@ -1,10 +1,10 @@
-"""A model's outline and size, from its configuration and tokenizer, before any weights are fetched or trained."""
+"""A model from its name, an organism's too: whole, or only as far as is known before its weights are fetched."""
 
 from __future__ import annotations
 
-import importlib
 from dataclasses import dataclass
-from types import ModuleType
+from os import PathLike
+from typing import Any
 
 import torch
 
@@ -14,7 +14,53 @@ from mechplan.engine.models import booting, context, legacy
 from mechplan.engine.models.checkpoint import ORGANISM, Checkpoint, check_revision
 from mechplan.engine.models.devices import checked_dtype, choose_device, count_weights, default_dtype
 from mechplan.engine.models.failures import explained
+from mechplan.engine.models.load import load as load_model
 from mechplan.engine.models.outline import Outline, check_causal
+
+
+def load(
+    name: str | PathLike[str] | torch.nn.Module,
+    *,
+    device: str | torch.device | None = None,
+    dtype: str | torch.dtype | None = None,
+    device_map: str | dict[str, Any] | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    trust_pickle: bool = False,
+    n_ctx: int | None = None,
+) -> Any:
+    """A TransformerLens model for `Run` and the analyses. Remote code is never run, and nothing is installed.
+
+    `name` is a hub name, one of TransformerLens's aliases, "organism:NAME", or the folder of a model or of a PEFT
+    adapter. It may also be a Hugging Face or PEFT model in memory, which is left as it is and shares its weights
+    with the result, or a TransformerLens model, which is returned.
+
+    `device` is by default CUDA, else Apple's MPS, else the CPU; `device_map` spreads a model over GPUs.
+    `dtype` is by default float32, but for a model of more than a billion parameters on a GPU that has bfloat16.
+    A model in memory keeps its device and dtype unless others are given.
+    `revision` is a branch, tag or commit on the hub. `tokenizer` replaces the model's own; with neither, prompts
+    are token ids. `trust_pickle` reads a `.bin` checkpoint, through torch's weights-only loader.
+    `n_ctx` overrides the most tokens that a prompt may have.
+
+        model = mp.load("pythia-160m", revision="step1000", trust_pickle=True)
+    """
+    is_organism = isinstance(name, str) and name.startswith(ORGANISM)
+    if is_organism:
+        check_revision(str(name), revision)
+        read_placement(None if device_map else device, dtype)  # before it is trained
+    model = load_model(
+        organisms.folder(str(name).removeprefix(ORGANISM)) if is_organism else name,
+        device=device,
+        dtype=dtype,
+        device_map=device_map,
+        revision=revision,
+        tokenizer=tokenizer,
+        trust_pickle=trust_pickle,
+        n_ctx=n_ctx,
+    )
+    if is_organism:
+        model.cfg.mechplan_name = name
+    return model
 
 
 def read_outline(name: str, revision: str | None = None, n_ctx: int | None = None) -> Outline:
@@ -33,7 +79,7 @@ def read_outline(name: str, revision: str | None = None, n_ctx: int | None = Non
     return outline
 
 
-def read_placement(device: str | None, dtype: str | None) -> tuple[torch.device, torch.dtype | None]:
+def read_placement(device: Any, dtype: Any) -> tuple[torch.device, torch.dtype | None]:
     place = choose_device(None if device == "auto" else device)
     return place, None if dtype is None else checked_dtype(dtype, place)
 
@@ -68,5 +114,5 @@ class Size:
         return cls(*sizes, kind, weights * kind.itemsize, token * kind.itemsize)
 
 
-def _recipe(name: str) -> ModuleType:
-    return importlib.import_module(organisms.recipe_of(name.removeprefix(ORGANISM)))
+def _recipe(name: str) -> Any:
+    return organisms.recipe_of(name.removeprefix(ORGANISM))

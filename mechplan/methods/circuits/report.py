@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from mechplan import views
-from mechplan.core.cells import intervals_of
 from mechplan.core.stats import Estimate, mean_ratio, with_intervals
-from mechplan.methods.edges import method_name
-from mechplan.methods.handoff_report import attention_parts, pairs_table
+from mechplan.methods.circuits.discovery import Discovery
+from mechplan.methods.circuits.edges import method_name
+from mechplan.methods.handoff.report import attention_parts, pairs_table
 from mechplan.methods.patching import head_names
 from mechplan.methods.task import MAY_BE_NOISE, first_pair_table, unclear_words
+from mechplan.results.cells import intervals_of
 from mechplan.views.circuit import circuit_figure, estimates_figure
-
-if TYPE_CHECKING:
-    from mechplan.methods.discovery import Discovery
 
 FORMAT_VERSION = 1
 DRAWN_EDGES = 80

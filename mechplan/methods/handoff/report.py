@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from mechplan import views
-from mechplan.core.cells import noise_words
 from mechplan.core.errors import brief
 from mechplan.core.sites import pattern
 from mechplan.core.stats import Estimate, with_intervals
 from mechplan.engine.run import Run
+from mechplan.methods.handoff.search import Handoff
 from mechplan.methods.patching import Head, head_names
 from mechplan.methods.task import MAY_BE_NOISE, first_pair_table, unclear_words
-
-if TYPE_CHECKING:
-    from mechplan.methods.handoff import Handoff
+from mechplan.results.cells import noise_words
 
 TESTS = {"simple": "simple", "two_stage": "two-stage", "strict": "strict", "random_heads": "random heads"}
 LISTED_PAIRS = 40

@@ -1,15 +1,9 @@
-"""The smallest circuit that does what the whole model does on some pairs.
-
-1. Check that the model can do the task.
-2. On half of the pairs, score every edge, and keep the fewest of the strongest that are faithful enough.
-3. On the other half, run that circuit beside random ones, and patch its strongest heads exactly.
-"""
+"""The steps of a discovery, and what they find."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,77 +11,26 @@ from jaxtyping import Float
 
 from mechplan.core.edges import Circuit, EdgeGraph
 from mechplan.core.edits import patch
-from mechplan.core.errors import InputError, brief, warn
+from mechplan.core.errors import InputError
 from mechplan.core.groups import groups_of, warn_if_few
 from mechplan.core.intervals import Intervals
-from mechplan.core.metrics import Metric, kl, takes_either_sign
-from mechplan.core.pairs import Pairs
-from mechplan.core.report import Report
-from mechplan.core.result import SMALLEST_GAP, Result
-from mechplan.core.runtime import Runtime
-from mechplan.core.sites import Source, head
+from mechplan.core.metrics import takes_either_sign
+from mechplan.core.sites import head
 from mechplan.core.stats import Estimate
-from mechplan.core.store.files import write_json
-from mechplan.core.store.folder import Out
-from mechplan.core.tokens import how_encoded
 from mechplan.engine.run import Run
-from mechplan.methods import discovery_report, edges
-from mechplan.methods.analysis import analysis
-from mechplan.methods.attribution import estimated
-from mechplan.methods.estimates import Figures, Paired, checked_steps, picked
+from mechplan.methods.circuits import edges
+from mechplan.methods.circuits.attribution import estimated
+from mechplan.methods.circuits.paired import Figures, Paired, picked
 from mechplan.methods.patching import Head, head_names, split_pairs
 from mechplan.methods.task import is_clear
+from mechplan.results.result import SMALLEST_GAP, Result
 
-THRESHOLD = 0.95
 CHECKED_HEADS = 26
 OTHER_HEADS = 8
 RANDOM_DRAWS = 4
 CONTROLS = ("random", "shuffled")
 LEAST_LEAD = 0.15  # over each control, in faithfulness
 RESOLUTION = 0.02  # of the circuit's size
-FLAT_AT_BASE = "KL from the base has no gradient at the base, so one step scores every edge 0. Take 2 or more."
-
-
-def discover_circuit(
-    model: Any,
-    pairs: Pairs,
-    *,
-    threshold: float = THRESHOLD,
-    steps: int = edges.STEPS,
-    metric: Metric | None = None,
-    force: bool = False,
-    out: Out = None,
-    seed: int = 0,
-    runtime: Runtime | None = None,
-) -> Report:
-    """Find the fewest edges whose faithfulness reaches `threshold`, and test them on held-out pairs.
-
-    Faithfulness is (circuit - empty) / (full - empty), where an edge outside the circuit carries the donor's
-    value. `steps` is as in `score_edges`. `out` also gets the circuit, as circuit.json. On a `metric` of
-    your own, either the base or the donor may score higher.
-    """
-    if not isinstance(threshold, Real) or not 0 < threshold <= 1:
-        raise InputError(f"The threshold is a faithfulness above 0 and at most 1: found {brief(threshold)}.")
-    settings = {"threshold": float(threshold), "steps": checked_steps(steps), "seed": seed}
-    paired, graph = edges.paired_with_edges(model, pairs, metric, seed, runtime)
-    halves = checked_halves(paired.base, seed)
-    if steps == 1 and _is_flat_at_base(paired):
-        warn(FLAT_AT_BASE)
-    settings |= {"metric": paired.metric.name, **how_encoded(paired.base.examples)}  # type: ignore[dict-item]
-    with analysis("discover", model, [paired.base, paired.donor, paired.metric], settings, out, runtime) as work:
-        paired = replace(paired, folder=work.folder)
-        choosing, held_out = (paired.subset(half) for half in halves)
-        found = Discovery(graph, paired, choosing, held_out, threshold, steps, _gap(paired))
-        if found.can_do_task or force:
-            _choose(found)
-            _test(found)
-            _check_heads(found)
-        if work.folder.path is not None and work.owns_folder and found.results:
-            write_json(work.folder.path / "circuit.json", discovery_report.circuit_record(found))
-        work.session.executors |= paired.base.session.executors
-        summary, parts = {**discovery_report.summary(found), "forced": force}, discovery_report.parts(found)
-        title = f"A circuit in {work.model_name}"
-        return work.report(title, discovery_report.finding(found), summary, parts, found.results)
 
 
 @dataclass
@@ -138,19 +81,12 @@ def checked_halves(base: Run, seed: int) -> list[np.ndarray]:
     return halves
 
 
-def _is_flat_at_base(paired: Paired) -> bool:
-    if paired.metric.fn is not kl(paired.base).fn or not isinstance(reference := paired.metric.reads[-1], Source):
-        return False
-    tokens = [[example.tokens for example in run.examples] for run in (paired.base, reference.run)]
-    return tokens[0] == tokens[1] and not reference.run.placed
-
-
-def _gap(paired: Paired) -> Estimate:
+def gap_of(paired: Paired) -> Estimate:
     base, donor = (run.measure(paired.metric, out=paired.folder).values.values for run in (paired.base, paired.donor))
     return paired.intervals.mean(donor - base)
 
 
-def _choose(found: Discovery) -> None:
+def choose_edges(found: Discovery) -> None:
     graph, half = found.graph, found.choosing
     pieces = edges.estimates(half, graph, found.steps)
     empty, full = found.ends(half)
@@ -204,7 +140,7 @@ def _ranked_senders(graph: EdgeGraph, circuit: Circuit, scores: Float[np.ndarray
     return [graph.senders[sender] for sender in sorted(set(senders.tolist()), key=lambda one: (-strength[one], one))]
 
 
-def _test(found: Discovery) -> None:
+def measure_faithfulness(found: Discovery) -> None:
     graph, half, random = found.graph, found.held_out, np.random.default_rng(found.held_out.seed)
     ranked = {len(circuit): circuit for circuit in map(found.strongest, [*_doublings(len(graph)), found.taken])}
     sizes = sorted(size for size in ranked if size)
@@ -243,7 +179,7 @@ def beats_controls(figures: Mapping[str, Estimate]) -> bool:
     return all(lead.low > 0 and lead.value >= LEAST_LEAD for lead in leads)
 
 
-def _check_heads(found: Discovery) -> None:
+def check_heads(found: Discovery) -> None:
     """Exact patching, beside the estimates for the same pairs, for the strongest heads and some outside the circuit."""
     half, strongest = found.held_out, found.heads[:CHECKED_HEADS]
     if not strongest:

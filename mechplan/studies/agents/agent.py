@@ -22,8 +22,8 @@ from mechplan.core.prompts import Row
 from mechplan.core.rerendered import has_changed
 from mechplan.core.templates import Options, checked_options, options_used, template_text
 from mechplan.core.tokens import Example, Tokens
-from mechplan.studies.reasoning.decisions import Decision, parse_answer
-from mechplan.studies.reasoning.formats import choose_format
+from mechplan.studies.agents.decisions import Decision, parse_answer
+from mechplan.studies.agents.formats import choose_format
 
 OPTIONS = mp.answers("options"), mp.column("options")
 PROMPTS_AT_ONCE = 512  # each is held as tokens, so this bounds the memory

@@ -23,9 +23,8 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.portable import Portable
 from mechplan.core.sites import Site
 from mechplan.core.store.folder import read_tensors, write_tensors
-from mechplan.engine.models.adapter import adapt
+from mechplan.engine.models.identity import check_model, model_record
 from mechplan.engine.run import Run
-from mechplan.methods.downloads import downloaded
 
 FORMAT_VERSION = 1
 HIDDEN_UNITS = 128
@@ -44,14 +43,14 @@ def read_features(run: Run, sites: Sequence[Site], pool: Pool = "last") -> Float
     if pool not in _POOLS:
         raise InputError(f"pool is one of {', '.join(_POOLS)}: found {brief(pool)}.")
     rows: list[np.ndarray] = []
-    pooled = ([_POOLS[pool](one).flatten() for one in slices] for slices in run.stream(*sites))
-    for example, vectors in zip(run.examples, downloaded(pooled), strict=True):
+    pooled = run.download(*sites, reduce=lambda *slices: [_POOLS[pool](one).flatten() for one in slices])
+    for example, vectors in zip(run.examples, pooled, strict=True):
         if len(widths := {len(vector) for vector in vectors} | {row.shape[1] for row in rows[:1]}) > 1:
             raise InputError(
                 f"{example.where}: features differ in width ({sorted(widths)}). "
                 'Use sites of one kind, and with pool="concat", spans of one length.'
             )
-        rows.append(torch.stack([*vectors]).numpy())
+        rows.append(np.stack(vectors))
     return np.stack(rows)
 
 
@@ -139,7 +138,7 @@ class Probe:
     def save(self, path: str | PathLike[str], *, model: Any = None) -> None:
         """Write one safetensors file. With `model`, it records whose activations the probe reads."""
         probe = self if model is None else replace(self, provenance={**self.provenance, **model_record(model)})
-        write_tensors(Path(path), as_record(probe), FORMAT_VERSION)
+        write_tensors(Path(path), probe.as_record(), FORMAT_VERSION)
 
     @classmethod
     def load(cls, path: str | PathLike[str], *, model: Any = None) -> Probe:
@@ -147,45 +146,29 @@ class Probe:
         record = read_tensors(Path(path), FORMAT_VERSION)
         if "about" not in record:
             raise InputError(f"{path} is not a saved probe. Give the file that Probe.save wrote.")
-        probe = from_record(record)
+        probe = cls.from_record(record)
         if model is not None:
             check_model(probe.provenance, model, str(path))
         return probe
 
+    def as_record(self, prefix: str = "") -> dict[str, Any]:
+        """Arrays and plain values, to save in a piece or a file of your own. A `prefix` lets one hold several."""
+        about = {"layers": len(self.weights), "classes": self.classes, "provenance": self.provenance}
+        weights = {f"{prefix}weight{i}": weight for i, weight in enumerate(self.weights)}
+        biases = {f"{prefix}bias{i}": bias for i, bias in enumerate(self.biases)}
+        return {f"{prefix}about": about, **weights, **biases}
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any], prefix: str = "") -> Probe:
+        """The probe that `as_record` put in `record` under `prefix`."""
+        about = record[f"{prefix}about"]
+        weights = [record[f"{prefix}weight{i}"] for i in range(about["layers"])]
+        biases = [record[f"{prefix}bias{i}"] for i in range(about["layers"])]
+        return cls(weights, biases, about["classes"], about["provenance"])
+
     def __repr__(self) -> str:
         target = "a number" if self.classes is None else f"{len(self.classes)} classes"
         return f"Probe({'linear' if len(self.weights) == 1 else 'mlp'}, {len(self.weights[0])} features, {target})"
-
-
-def as_record(probe: Probe, prefix: str = "") -> dict[str, Any]:
-    """A probe as `write_tensors` takes it. Prefixes let one file hold several."""
-    about = {"layers": len(probe.weights), "classes": probe.classes, "provenance": probe.provenance}
-    arrays = {f"{prefix}weight{i}": weight for i, weight in enumerate(probe.weights)}
-    return {f"{prefix}about": about, **arrays, **{f"{prefix}bias{i}": bias for i, bias in enumerate(probe.biases)}}
-
-
-def from_record(record: Mapping[str, Any], prefix: str = "") -> Probe:
-    about = record[f"{prefix}about"]
-    weights, biases = ([record[f"{prefix}{name}{i}"] for i in range(about["layers"])] for name in ("weight", "bias"))
-    return Probe(weights, biases, about["classes"], about["provenance"])
-
-
-def model_record(model: Any) -> dict[str, Any]:
-    """A model's name, and a signature of its weights that holds in any dtype and on any device."""
-    adapter = adapt(model)
-    facts = adapter.describe()
-    return {"model": facts["model"], "revision": facts["revision"], "signature": adapter.signature()}
-
-
-def check_model(saved: Mapping[str, Any], model: Any, where: str) -> None:
-    """Refuse a saved `model_record` that is another model's."""
-    ours = model_record(model)
-    theirs = saved.get("signature", ours["signature"])
-    if len(theirs) != len(ours["signature"]) or not np.allclose(theirs, ours["signature"], rtol=0.01, atol=1e-6):
-        raise InputError(
-            f'{where} was fitted on "{saved.get("model")}", and the weights of "{ours["model"]}" differ. '
-            "Load that model, or fit it again on this one."
-        )
 
 
 def _matrix(features: Any) -> Features:

@@ -13,7 +13,6 @@ from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Answers, Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
-from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import resid
 from mechplan.core.store.folder import Out
@@ -23,9 +22,10 @@ from mechplan.engine.gradients.direct import contributions, part_names, passes_o
 from mechplan.engine.gradients.estimates import node_estimates
 from mechplan.engine.gradients.passes import Found, check_pairs
 from mechplan.engine.run import Run
-from mechplan.methods.estimates import Figures, Paired, batched, checked_steps, estimate_note
-from mechplan.methods.handoff_heads import attention_between
-from mechplan.methods.patching import layers_with_heads, paired_runs
+from mechplan.methods.circuits.paired import Figures, Paired, batched, checked_steps, estimate_note
+from mechplan.methods.handoff.heads import attention_between
+from mechplan.methods.patching import layers_with_heads
+from mechplan.results.result import Result, check_contrast
 
 RUNS = ("base", "donor")
 _DEFAULTS = {"parts": "heads", "within": None, "between": ("target", "source"), "steps": 1}
@@ -54,7 +54,7 @@ def attribute_heads(
     """
     options = {"parts": parts, "within": within, "between": between, "steps": checked_steps(steps)}
     _check_options(method, options)
-    paired = Paired(*paired_runs(model, pairs, runtime), metric or logit_diff(), seed)
+    paired = Paired(*Run.paired(model, pairs, runtime=runtime), metric or logit_diff(), seed)
     if parts == "heads":
         layers_with_heads(paired.base)
     with paired.saving(out, method=method, **options) as paired:

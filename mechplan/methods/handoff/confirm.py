@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mechplan.methods.handoff import Handoff, HandoffSearch
+from mechplan.methods.handoff.search import Handoff, HandoffSearch
 from mechplan.methods.patching import Head
 
 MOST_CONFIRMED_LAYERS = 5

@@ -12,9 +12,9 @@ import numpy as np
 import mechplan as mp
 from mechplan.core.errors import InputError
 from mechplan.methods.analysis import Analysis, Trials
-from mechplan.studies.reasoning.agent import Agent
-from mechplan.studies.reasoning.decisions import Decision
-from mechplan.studies.reasoning.environment import Environment, Planner
+from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.decisions import Decision
+from mechplan.studies.agents.environment import Environment, Planner
 
 PIECE = 64
 CHECKED_TOKENS = 8

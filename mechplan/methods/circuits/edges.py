@@ -12,7 +12,6 @@ from mechplan.core.edges import Circuit, EdgeGraph
 from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
-from mechplan.core.result import Result, check_contrast
 from mechplan.core.runtime import Runtime
 from mechplan.core.store.arrays import gathered
 from mechplan.core.store.folder import Out
@@ -20,8 +19,9 @@ from mechplan.engine import sweep
 from mechplan.engine.gradients.circuits import checked_graph, circuit_scores
 from mechplan.engine.gradients.estimates import edge_estimates
 from mechplan.engine.gradients.passes import check_pairs
-from mechplan.methods.estimates import Figures, Paired, Pieces, batched, checked_steps, estimate_note, picked
-from mechplan.methods.patching import paired_runs
+from mechplan.engine.run import Run
+from mechplan.methods.circuits.paired import Figures, Paired, Pieces, batched, checked_steps, estimate_note, picked
+from mechplan.results.result import Result, check_contrast
 
 STEPS = 5
 PIECE_CIRCUITS = 4
@@ -71,7 +71,7 @@ def _by_sender(
 def paired_with_edges(
     model: Any, pairs: Pairs, metric: Metric | None, seed: int, runtime: Runtime | None
 ) -> tuple[Paired, EdgeGraph]:
-    paired = Paired(*paired_runs(model, pairs, runtime), metric or logit_diff(), seed)
+    paired = Paired(*Run.paired(model, pairs, runtime=runtime), metric or logit_diff(), seed)
     check_pairs(paired.base, paired.donor, paired.metric)
     return paired, checked_graph(paired.base)
 

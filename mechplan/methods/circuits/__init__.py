@@ -1,0 +1,1 @@
+"""Estimates for heads and edges, and the circuits that are built from them."""

@@ -1,0 +1,61 @@
+"""Where information moves from a source to a target, and through which heads.
+
+1. Check that the model can do the task.
+2. Patch the residual at the source and at the target, layer by layer, and find where they cross.
+3. Choose heads on half of the pairs: below that layer or, if those fall short, up to the target's best.
+4. Test them on the other half, beside random heads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mechplan.core.metrics import Metric, takes_either_sign
+from mechplan.core.pairs import Pairs
+from mechplan.core.runtime import Runtime
+from mechplan.core.store.folder import Out
+from mechplan.core.tokens import how_encoded
+from mechplan.methods.analysis import Analysis
+from mechplan.methods.handoff import report as handoff_report
+from mechplan.methods.handoff.heads import (
+    checked_heads,
+)
+from mechplan.methods.handoff.search import HandoffSearch
+from mechplan.methods.patching import Align, chosen_layers
+from mechplan.results.report import Report
+
+
+def find_handoff(
+    model: Any,
+    pairs: Pairs,
+    *,
+    heads: Iterable[Sequence[int]] | None = None,
+    head_layers: Iterable[int] | None = None,
+    metric: Metric | None = None,
+    align: Align = None,
+    force: bool = False,
+    out: Out = None,
+    seed: int = 0,
+    runtime: Runtime | None = None,
+) -> Report:
+    """Find the layer from which the target holds what the source held, and the heads that move it.
+
+    Given `heads`, nothing is chosen and all pairs are reported. `head_layers` sets where heads are
+    looked for. `force` goes on past the verdict "cannot do task". On a `metric` of your own, either
+    the base or the donor may score higher.
+    """
+    search = HandoffSearch.of(model, pairs, metric, align, seed, runtime)
+    given = None if heads is None else checked_heads(search.base, heads)
+    layers = None if head_layers is None else chosen_layers(search.base, head_layers, "head_layers")
+    settings = {"heads": given, "head_layers": layers, "metric": search.metric.name, "align": align, "seed": seed}
+    settings |= how_encoded(search.base.examples)
+    with Analysis.open(
+        "handoff", model, [search.base, search.donor, search.metric], settings, out=out, runtime=runtime
+    ) as work:
+        search = replace(search, folder=work.folder, either_sign=takes_either_sign(search.metric))
+        found = search.run(given, layers, force)
+        summary = {**handoff_report.summary(found), "forced": force}
+        title = f"Handoff in {work.model_name}"
+        return work.report(title, handoff_report.finding(found), summary, handoff_report.parts(found), found.results)

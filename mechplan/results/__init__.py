@@ -1,0 +1,1 @@
+"""What comes back from a sweep or an analysis. Nothing here needs a model."""
