@@ -103,6 +103,17 @@ class Intervals:
         high = np.maximum(high, value + share * (most - value))
         return Estimate.of(value, low, high)
 
+    def within(self, estimate: Estimate, least: float, most: float) -> Estimate:
+        """For a figure that lies from `least` to `most`, such as a difference of rates.
+
+        Its interval stops there. Where all the examples agreed, it allows for an outcome that none of them showed.
+        """
+        value, low, high = estimate
+        opened = self.with_unseen(estimate, least, most)
+        has_no_width = np.subtract(high, low) < 1e-9
+        bounds = np.where(has_no_width, opened[1:], (low, high))
+        return Estimate.of(value, *np.clip(bounds, least, most))
+
     def band(self, slices: Iterable[Float[np.ndarray, "cell example"]]) -> float:
         """What a cell's `consistency` must exceed: that of the best cell, under nearly all random flips of sign."""
         random = np.random.default_rng(self._seed)

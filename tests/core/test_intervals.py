@@ -80,6 +80,16 @@ def test_outcomes_that_all_flip_are_not_certain(donor, random):
     assert coverage(found, 0.95) >= 0.93 and (found.low < 0.8).all()
 
 
+@pytest.mark.parametrize("gain", [0.05, 0.5, 0.95])
+def test_a_difference_of_rates_covers_and_stays_possible(gain, random):
+    intervals = Intervals(12)
+    plain = intervals.mean(random.random((WORLDS, 12)) < gain)
+    found = intervals.within(plain, -1, 1)
+    assert coverage(found, gain) >= 0.93
+    assert (found.low < found.high).all() and (found.high <= 1).all()
+    assert gain == 0.5 or coverage(plain, gain) < 0.6
+
+
 def test_an_effect_over_an_uncertain_gap(random):
     gaps = random.normal(3, 1, size=(WORLDS, 8))
     assert coverage(Intervals(8).ratio(gaps / 2 + random.normal(size=gaps.shape), gaps), 0.5) >= 0.93

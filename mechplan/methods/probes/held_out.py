@@ -98,4 +98,5 @@ def against_controls(scores: Mapping[str, Scores], intervals: Intervals, is_accu
     stronger = max(CONTROLS, key=lambda name: scores[name].mean())
     estimate = intervals.rate if is_accuracy else intervals.mean
     figures = {name: estimate(own) for name, own in scores.items()}
-    return figures | {"gain": intervals.mean(scores["probe"] - scores[stronger])}
+    gain = intervals.mean(scores["probe"] - scores[stronger])
+    return figures | {"gain": intervals.within(gain, -1, 1) if is_accuracy else gain}
