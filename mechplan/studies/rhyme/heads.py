@@ -10,7 +10,6 @@ import numpy as np
 import mechplan as mp
 from mechplan import views
 from mechplan.engine.downloads import downloaded
-from mechplan.methods.analysis import Shape
 from mechplan.methods.handoff import report as handoff_report
 from mechplan.methods.handoff.heads import attention_between, random_heads
 from mechplan.methods.handoff.search import Handoff, HandoffSearch, changes
@@ -18,6 +17,7 @@ from mechplan.methods.patching import Head, head_names
 from mechplan.studies.rhyme import paper
 from mechplan.studies.rhyme.prompts import fuses_comma
 from mechplan.studies.rhyme.sections import UNMEASURED, Section, Study, by_name, rates
+from mechplan.toolkit import Sizes
 
 
 def layers(study: Study) -> Section:
@@ -95,7 +95,7 @@ def _choose_controls(study: Study, head_layers: Sequence[int] | None) -> dict[st
 
 
 def _comma_heads(search: HandoffSearch, among: Sequence[int], tested: Sequence[Head]) -> list[Head]:
-    with_heads = Shape.of(search.base.model).attention_layers
+    with_heads = Sizes.of(search.base.model).attention_layers
     layers = [layer for layer in among if layer in with_heads] or [layer for layer, _ in tested[:1]]
     weights = attention_between(search.base, layers, "target", "comma").mean(-1)
     scores = {(layers[row], one): weight for (row, one), weight in np.ndenumerate(weights)}
@@ -113,7 +113,7 @@ def _described(facts: dict[str, Any]) -> str:
 
 def beside_paper(study: Study) -> Section:
     """On a model of the paper's shape, its five heads on all pairs, whatever this run has chosen."""
-    found, shape = study.sampled, Shape.of(study.sampled.search.base.model)
+    found, shape = study.sampled, Sizes.of(study.sampled.search.base.model)
     if not paper.fits(shape.layers, shape.heads):
         return Section()
     search, others = (

@@ -17,12 +17,12 @@ from mechplan.core.groups import split
 from mechplan.core.intervals import Intervals
 from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
-from mechplan.methods.analysis import Shape
 from mechplan.methods.probes.probe import Probe, read_features
 from mechplan.studies.rhyme import judge, lookahead
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import OFFSETS, POSITIONS, row
 from mechplan.studies.rhyme.sections import Section, Study, by_name
+from mechplan.toolkit import Sizes
 
 PLACES = ("word", "newline", *(f"+{offset}" for offset in OFFSETS))
 SCORES = ("top_1", "top_5", "rhyme")
@@ -109,7 +109,7 @@ def layers_at_once(layer_bytes: int) -> int:
 
 def _sweep(study: Study, data: Endings) -> Section:
     seed, test = study.sampling.seed, data.parts[2]
-    step = layers_at_once(4 * len(data.run) * len(PLACES) * Shape.of(data.run.model).width)
+    step = layers_at_once(4 * len(data.run) * len(PLACES) * Sizes.of(data.run.model).width)
     blocks = {first: study.layers[first : first + step] for first in study.layers[::step]}
     tasks = {f"probes-{i}": partial(_fit, data, [(x, y) for x in some for y in PLACES]) for i, some in blocks.items()}
     scores = np.concatenate([piece["scores"] for piece in study.work.pieces(tasks, "Probes")])

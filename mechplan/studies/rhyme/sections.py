@@ -13,7 +13,6 @@ from mechplan.core.stats import Estimate
 from mechplan.core.store.folder import Piece
 from mechplan.methods.analysis import Analysis
 from mechplan.methods.handoff.search import Handoff, HandoffSearch
-from mechplan.methods.samples import generate_each
 from mechplan.results.cells import intervals_of
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet
@@ -88,7 +87,7 @@ def _judged_lines(runs: Sequence[mp.Run], sampling: mp.Sampling) -> Piece:
     return {
         "lines": [
             [[(str(line), _judged(line, pair)) for line in lines] for lines, pair in zip(texts, words, strict=True)]
-            for texts in generate_each(runs, sampling)
+            for texts in mp.Run.generate_each(runs, sampling)
         ]
     }
 

@@ -16,18 +16,18 @@ from typing import Any, Literal
 import mechplan as mp
 from mechplan.core.groups import groups_of, warn_if_few
 from mechplan.core.store.folder import Out
-from mechplan.engine.planning.weightless import check_reads, check_spans
-from mechplan.methods.analysis import Analysis, Shape, analysis
+from mechplan.methods.analysis import Analysis
 from mechplan.methods.handoff.confirm import sweep_and_confirm
 from mechplan.methods.handoff.heads import checked_heads
 from mechplan.methods.handoff.search import SPANS, Handoff, HandoffSearch
-from mechplan.methods.patching import Align, chosen_layers, paired_runs
+from mechplan.methods.patching import Align, chosen_layers
 from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, steering, task
 from mechplan.studies.rhyme import heads as handoff
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
 from mechplan.studies.rhyme.couplets import probe_lines as lines_to_probe
 from mechplan.studies.rhyme.sections import UNMEASURED, Section, Study, figures_of
 from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings
+from mechplan.toolkit import Sizes
 
 
 def study_rhyme(
@@ -61,7 +61,9 @@ def study_rhyme(
         costly.base.on(mp.Prompts(map(prompts.row, lines))).check(sampling)
     record = {**asdict(settings), "pairs": len(chosen), "sampling": asdict(sampling)}
     record["prepend_bos"] = costly.base.examples[0].encoder.prepend_bos
-    with analysis("rhyme", model, [cheap.base, costly.base, costly.donor, lines], record, out, runtime) as work:
+    with Analysis.open(
+        "rhyme", model, [cheap.base, costly.base, costly.donor, lines], record, out=out, runtime=runtime
+    ) as work:
         costly = replace(costly, folder=work.folder)
         cheap = costly if sample_all else replace(cheap, folder=work.folder)
         tried = task.measure(work, costly.base, chosen, sampling)
@@ -86,13 +88,13 @@ def check_study(model: Any, given: list[Couplet] | None, settings: Settings) -> 
     chosen = choose_pairs(given, settings.pairs, lexicon.is_token)
     led, opened = _as_pairs(chosen, lexicon)
     for pairs, reads in ((opened, [prompts.sampling()]), (led, [])):
-        base, donor = paired_runs(model, pairs)
-        check_spans(base, donor, SPANS, settings.align)
+        base, donor = mp.Run.paired(model, pairs)
+        base.edit(mp.patch(mp.resid(0, span), donor, align=settings.align) for span in SPANS).check()
         for run in (base, donor):
             prompts.check_words(run)
-            check_reads(run, reads)
+            run.check(*reads)
     if lines := lines_to_probe(given, settings.probe_lines)[0]:
-        check_reads(mp.Run(model, mp.Prompts(map(prompts.row, lines))), [prompts.sampling()])
+        mp.Run(model, mp.Prompts(map(prompts.row, lines))).check(prompts.sampling())
 
 
 def _as_pairs(chosen: Sequence[Couplet], lexicon: prompts.Lexicon) -> tuple[mp.Pairs, mp.Pairs]:
@@ -115,7 +117,7 @@ def _searches(
 
 
 def _for_model(settings: Settings, run: mp.Run) -> Settings:
-    shape = Shape.of(run.model)
+    shape = Sizes.of(run.model)
     heads, layers = settings.given_heads(shape.layers, shape.heads), settings.searched_layers(shape.layers, shape.heads)
     return replace(
         settings,

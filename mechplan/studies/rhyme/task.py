@@ -14,7 +14,8 @@ from mechplan import views
 from mechplan.core.groups import groups_of
 from mechplan.core.intervals import Intervals
 from mechplan.core.store.folder import Piece
-from mechplan.methods.analysis import Analysis, Trials
+from mechplan.engine.spot_check import Trials
+from mechplan.methods.analysis import Analysis
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.sections import Section, by_name

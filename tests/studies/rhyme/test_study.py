@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from mechplan.methods.samples import generate_each
 
 import mechplan as mp
 from mechplan.core.stats import Estimate
@@ -37,7 +36,7 @@ def test_the_cheap_metric_is_the_log_odds_of_the_two_families(model, folder):
 def test_runs_generated_together_give_what_each_gives_alone(model):
     base, sampling = mp.Run(model, rhyme_pairs(model, pairs=2).base), mp.Sampling(4, samples=2, temperature=1)
     runs = [base, base.edit(mp.patch(mp.resid(1, "target"), 0))]
-    together = generate_each(runs, sampling)
+    together = mp.Run.generate_each(runs, sampling)
     assert together == [run.generate(sampling) for run in runs] and together[0] != together[1]
 
 
