@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mechplan import organisms
 from mechplan.core.errors import InputError
-from mechplan.engine.models import booting, context, legacy
+from mechplan.engine.models import context, legacy
 from mechplan.engine.models.checkpoint import ORGANISM, Checkpoint, check_revision
 from mechplan.engine.models.devices import checked_dtype, choose_device, count_weights, default_dtype
 from mechplan.engine.models.failures import explained
 from mechplan.engine.models.load import load as load_model
 from mechplan.engine.models.outline import Outline, check_causal
+from mechplan.toolkit import Sizes
 
 
 def load(
@@ -84,21 +84,16 @@ def read_placement(device: Any, dtype: Any) -> tuple[torch.device, torch.dtype |
     return place, None if dtype is None else checked_dtype(dtype, place)
 
 
-@dataclass(frozen=True)
-class Size:
-    """`token_bytes` is one token's keys and values in every layer."""
-
-    layers: int
-    heads: int
-    width: int
-    vocab: int
+class Footprint(NamedTuple):
+    sizes: Sizes
     dtype: torch.dtype
     weight_bytes: int
-    token_bytes: int
 
     @classmethod
-    def read(cls, name: str, device: str | None = None, dtype: str | None = None, revision: str | None = None) -> Size:
-        """The size that `load` would give. It needs no tokenizer."""
+    def read(
+        cls, name: str, device: str | None = None, dtype: str | None = None, revision: str | None = None
+    ) -> Footprint:
+        """Of the model that `load` would give. It needs no tokenizer."""
         place, asked = read_placement(device, dtype)
         check_revision(name, revision)
         config = _recipe(name).config() if name.startswith(ORGANISM) else Checkpoint.named(name, revision).config
@@ -107,11 +102,7 @@ class Size:
         if weights is None:
             raise InputError(f'"{name}" is a {config.model_type} model, which writes no text. Use a causal one.')
         kind = asked or default_dtype(config, place)
-        with explained(name):
-            cfg = booting.settings_of(config)
-        token = 2 * cfg.n_layers * (cfg.n_key_value_heads or cfg.n_heads) * cfg.d_head
-        sizes = cfg.n_layers, cfg.n_heads, cfg.d_model, cfg.d_vocab
-        return cls(*sizes, kind, weights * kind.itemsize, token * kind.itemsize)
+        return cls(Sizes.of(Outline.of(name, config, None)), kind, weights * kind.itemsize)
 
 
 def _recipe(name: str) -> Any:

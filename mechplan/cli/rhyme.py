@@ -53,7 +53,7 @@ def rhyme(
     ray: options.Ray = None,
 ) -> None:
     """Find where a model holds its rhyme, and whether it uses it: probes, patching, the handoff and steering."""
-    from mechplan.loading import Size
+    from mechplan.loading import Footprint
     from mechplan.studies.rhyme import judge
     from mechplan.studies.rhyme.couplets import read_couplets
     from mechplan.studies.rhyme.forecast import forecast
@@ -67,13 +67,16 @@ def rhyme(
         **{"pairs": pairs, "samples": samples, "sample_all": sample_all, "probe_lines": probe_lines},
         **{"min_rhyme_rate": min_rhyme_rate, "align": align, "seed": seed},
     }
-    settings, runtime = Settings(**chosen), options.runtime(memory_gb, workers, ray)
+    settings = Settings(**chosen)
+    runtime = options.runtime(memory_gb, workers, ray)
     given = read_couplets(couplets)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "rhyme", given, model, settings, *loading.naming)
-    expected = forecast(Size.read(model, device, dtype, revision), given, settings)
+    footprint = Footprint.read(model, device, dtype, revision)
     outline = options.outline(loading)
-    outline.check_heads(settings.given_heads(outline.layers, outline.cfg.n_heads), settings.head_layers)
+    outline.check_heads(None, settings.head_layers)
+    outline.check_heads(settings.for_model(footprint.sizes).heads, None)
+    expected = forecast(*footprint, given, settings)
     if dry_run:  # which needs no tokenizer
         typer.echo(expected)
         return

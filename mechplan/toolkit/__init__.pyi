@@ -13,6 +13,9 @@ from .files import parse_json as parse_json
 from .files import read_table as read_table
 from .files import read_text as read_text
 from .files import write_table as write_table
+from .handoff import Handoff as Handoff
+from .handoff import HandoffReport as HandoffReport
+from .handoff import HandoffSearch as HandoffSearch
 from .models import Sizes as Sizes
 from .models import Weights as Weights
 from .pages import bars as bars

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 from mechplan.core import templates
@@ -25,9 +25,8 @@ Prompt: TypeAlias = str | Sequence[Message]
 class Chat:
     """The tokenizer and the chat template of `model`. `template_options` are as in `Prompts`.
 
-    `template` is the template's text, or "" where there is none. `options` are those given, and `options_used` has
-    the date too, if the template prints one. With `as_released`, messages are rendered as in version 0.1.0, for what
-    was fitted then. In each method, `where` names the prompt in a message.
+    `prepend_bos` says whether plain text gets a first token. With `as_released`, messages are rendered as in version
+    0.1.0, for what was fitted then. In each method, `where` names the prompt in a message.
     """
 
     def __init__(self, model: Any, template_options: templates.Options | None = None, *, as_released: bool = False):
@@ -37,9 +36,20 @@ class Chat:
             raise InputError(f"This study reads text, and {NO_TOKENIZER}.")
         self.as_released = as_released
         self.options = templates.checked_options(template_options)
-        self.options_used = {} if as_released else templates.options_used(self.tokenizer, self.options)
-        self.template = templates.template_text(self.tokenizer, self.options)
+        self.prepend_bos = self._encoder.prepend_bos
         self._markers = tuple(self.tokenizer.get_added_vocab())
+        if self.options:
+            _ = self.options_used  # bad ones are refused now; a study of plain text needs no template at all
+
+    @cached_property
+    def template(self) -> str:
+        """The template's text, or "" where there is none."""
+        return templates.template_text(self.tokenizer, self.options)
+
+    @cached_property
+    def options_used(self) -> dict[str, Any]:
+        """The `options`, with the date if the template prints one."""
+        return {} if self.as_released else templates.options_used(self.tokenizer, self.options)
 
     @property
     def settings(self) -> dict[str, Any]:

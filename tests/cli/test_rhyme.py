@@ -8,7 +8,7 @@ import transformers as hf
 import mechplan as mp
 from mechplan.cli import options
 from mechplan.cli.main import main
-from mechplan.loading import Size
+from mechplan.loading import Footprint
 from mechplan.studies.rhyme import paper
 
 
@@ -41,7 +41,7 @@ def test_a_dry_run_sizes_the_papers_model_from_its_configuration(no_weights, tmp
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_size_is_that_of_the_weights(family, tiny_folder):
     weights = tiny.reference(tiny_folder(family)).parameters()
-    assert Size.read(str(tiny_folder(family)), "cpu").weight_bytes == sum(4 * weight.numel() for weight in weights)
+    assert Footprint.read(str(tiny_folder(family)), "cpu").weight_bytes == sum(4 * weight.numel() for weight in weights)
 
 
 @pytest.mark.parametrize(

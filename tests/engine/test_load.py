@@ -17,7 +17,7 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import mechplan as mp
 from mechplan.engine.models import devices
-from mechplan.loading import Size
+from mechplan.loading import Footprint
 
 
 def test_a_multimodal_model_loads_without_installing_anything(tiny_folder, installs):
@@ -70,7 +70,7 @@ def test_loading_and_the_forecast_take_the_same_default(limit, expected, tiny_fo
     monkeypatch.setattr(devices, "_has_bfloat16", lambda _: True)
     monkeypatch.setattr(devices, "SMALL_MODEL", limit)
     folder = str(tiny_folder("gemma3-multimodal"))
-    assert next(mp.load(folder, device="cpu").parameters()).dtype == Size.read(folder, "cpu").dtype == expected
+    assert next(mp.load(folder, device="cpu").parameters()).dtype == Footprint.read(folder, "cpu").dtype == expected
 
 
 def test_a_device_map_passes_through(tiny_folder):

@@ -7,7 +7,7 @@ import tiny
 import mechplan as mp
 from mechplan.core.intervals import Intervals
 from mechplan.methods.circuits.discovery import beats_controls, faithfulness_figures
-from mechplan.methods.handoff.search import handoff_layer
+from mechplan.methods.handoff.steps import handoff_layer
 from mechplan.methods.ioi import PLACES
 from mechplan.methods.probes.held_out import against_controls
 from mechplan.methods.task import is_clear

@@ -8,7 +8,7 @@ import transformers as hf
 import mechplan as mp
 from mechplan import organisms
 from mechplan.engine.executors import sampling
-from mechplan.loading import Size
+from mechplan.loading import Footprint
 from mechplan.organisms import rhyme, training
 from mechplan.studies.rhyme import forecast, paper, study_rhyme, verse
 from mechplan.studies.rhyme.settings import Settings
@@ -31,7 +31,8 @@ def drawn(monkeypatch):
 
 def expected(report):
     settings = Settings(**{name: report.settings[name] for name in Settings.__annotations__})
-    return forecast.most_samples(Size.read(report.model), report.pairs, settings.probe_lines, settings)
+    sizes, dtype, _ = Footprint.read(report.model)
+    return forecast.most_samples(sizes, dtype, report.pairs, settings.probe_lines, settings)
 
 
 def test_training_is_seeded_and_leaves_the_caller_alone(tmp_path, monkeypatch):

@@ -11,8 +11,8 @@ from mechplan import views
 from mechplan.core.stats import Estimate, mean_ratio, with_intervals
 from mechplan.methods.circuits.discovery import Discovery
 from mechplan.methods.circuits.edges import method_name
-from mechplan.methods.handoff.report import attention_parts, pairs_table
 from mechplan.methods.patching import head_names
+from mechplan.methods.prompt_parts import attention_parts, pairs_table
 from mechplan.methods.task import MAY_BE_NOISE, first_pair_table, unclear_words
 from mechplan.results.cells import intervals_of
 from mechplan.views.circuit import circuit_figure, estimates_figure

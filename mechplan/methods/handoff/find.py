@@ -18,13 +18,12 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import how_encoded
 from mechplan.methods.analysis import Analysis
-from mechplan.methods.handoff import report as handoff_report
-from mechplan.methods.handoff.heads import (
-    checked_heads,
-)
+from mechplan.methods.handoff.report import HandoffReport
 from mechplan.methods.handoff.search import HandoffSearch
+from mechplan.methods.handoff.steps import Handoff
 from mechplan.methods.patching import Align, chosen_layers
 from mechplan.results.report import Report
+from mechplan.results.result import check_contrast
 
 
 def find_handoff(
@@ -46,16 +45,19 @@ def find_handoff(
     looked for. `force` goes on past the verdict "cannot do task". On a `metric` of your own, either
     the base or the donor may score higher.
     """
-    search = HandoffSearch.of(model, pairs, metric, align, seed, runtime)
-    given = None if heads is None else checked_heads(search.base, heads)
+    search = HandoffSearch.of(model, pairs, metric, align=align, seed=seed, runtime=runtime)
+    given = None if heads is None else search.checked_heads(heads)
     layers = None if head_layers is None else chosen_layers(search.base, head_layers, "head_layers")
     settings = {"heads": given, "head_layers": layers, "metric": search.metric.name, "align": align, "seed": seed}
     settings |= how_encoded(search.base.examples)
-    with Analysis.open(
-        "handoff", model, [search.base, search.donor, search.metric], settings, out=out, runtime=runtime
-    ) as work:
-        search = replace(search, folder=work.folder, either_sign=takes_either_sign(search.metric))
-        found = search.run(given, layers, force)
-        summary = {**handoff_report.summary(found), "forced": force}
-        title = f"Handoff in {work.model_name}"
-        return work.report(title, handoff_report.finding(found), summary, handoff_report.parts(found), found.results)
+    inputs = [search.base, search.donor, search.metric]
+    with Analysis.open("handoff", model, inputs, settings, out=out, runtime=runtime) as work:
+        found = Handoff.begin(replace(search, out=work.folder, either_sign=takes_either_sign(search.metric)))
+        if found.can_do_task or force:
+            base, donor = (found.results[name].values.values for name in ("base", "donor"))
+            check_contrast(base, donor, search.base.groups)
+            found.find_layer()
+            found.find_heads(given, layers, below=found.layer)
+        told = HandoffReport(found)
+        summary = {**told.summary(), "forced": force}
+        return work.report(f"Handoff in {work.model_name}", told.finding(), summary, told.parts(), found.results)

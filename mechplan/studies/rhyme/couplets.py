@@ -10,10 +10,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mechplan.core.errors import InputError, brief, warn
-from mechplan.core.store.files import read_text
-from mechplan.core.store.tables import read_table
+import mechplan as mp
 from mechplan.studies.rhyme import judge, verse
+from mechplan.toolkit import brief, read_table, read_text, warn
 
 PAIRS = 48
 MOST_PAIRS = 2000  # of our own
@@ -53,7 +52,7 @@ def read_couplets(given: Given) -> list[Couplet] | None:
         return None
     rows = _file_rows(given) if isinstance(given, str | PathLike) else _listed_rows(given)
     if not rows:
-        raise InputError("There are no couplets. Give at least one first line.")
+        raise mp.InputError("There are no couplets. Give at least one first line.")
     if unread := sorted({str(name) for _, row in rows if isinstance(row, Mapping) for name in row} - set(COLUMNS)):
         warn(f"{rows[0][0]}: {brief(unread)} will not be read. The columns are {', '.join(COLUMNS)}.")
     return [row if isinstance(row, Couplet) else _couplet(str(i), row, where) for i, (where, row) in enumerate(rows, 1)]
@@ -67,7 +66,8 @@ def count_pairs(given: list[Couplet] | None, limit: int | None) -> int:
 
 def choose_pairs(given: list[Couplet] | None, limit: int | None, is_token: Callable[[str], bool]) -> list[Couplet]:
     """The couplets to edit, each with a donor and a lead. Our words are used only where they are one token."""
-    count, draw = count_pairs(given, limit), random.Random(0)
+    count = count_pairs(given, limit)
+    draw = random.Random(0)
     chosen = [couplet for couplet in given or () if couplet.donor][:count]
     if not chosen:
         words = _usable_words(is_token)
@@ -87,7 +87,7 @@ def probe_lines(given: list[Couplet] | None, limit: int) -> tuple[list[Couplet],
 def _usable_words(is_token: Callable[[str], bool]) -> list[list[str]]:
     families = [words for family in verse.FAMILIES if len(words := list(filter(is_token, family))) > 1]
     if len(families) < 2:
-        raise InputError(
+        raise mp.InputError(
             'Too few of our rhyme words, such as "night" and "rain", are single tokens for this model. '
             "Give couplets of your own, each with a donor."
         )
@@ -119,7 +119,7 @@ def _file_rows(path: str | PathLike[str]) -> list[tuple[str, Any]]:
 
 def _listed_rows(given: Any) -> list[tuple[str, Any]]:
     if isinstance(given, Mapping) or not isinstance(given, Iterable) or hasattr(given, "columns"):
-        raise InputError(f"Couplets are a file's path, or a list of first lines or of rows: found {brief(given)}.")
+        raise mp.InputError(f"Couplets are a file's path, or a list of first lines or of rows: found {brief(given)}.")
     return [(f"Couplets, row {number}", row) for number, row in enumerate(given, 1)]
 
 
@@ -129,20 +129,22 @@ def _couplet(name: str, row: Any, where: str) -> Couplet:
     frame, word = _split(base, "base", where)
     donor_frame, donor = _split(donor, "donor", where) if donor else ("", "")
     if not frame.strip():
-        raise InputError(f"{where}: the base is the one word {brief(word)}. Give the whole first line.")
+        raise mp.InputError(f"{where}: the base is the one word {brief(word)}. Give the whole first line.")
     if donor_frame not in ("", frame):
-        raise InputError(
+        raise mp.InputError(
             f"{where}: the donor starts {brief(donor_frame)} and the base {brief(frame)}. "
             "They may differ in the last word alone: give just that word as the donor."
         )
     if donor and judge.sound_alike(judge.last_word(word), judge.last_word(donor)):
-        raise InputError(f'{where}: "{word}" and "{donor}" rhyme, so no edit could show. Give a donor that does not.')
+        raise mp.InputError(
+            f'{where}: "{word}" and "{donor}" rhyme, so no edit could show. Give a donor that does not.'
+        )
     return Couplet(name, frame, word, donor, opening, lead, where)
 
 
 def _text(entry: Any, column: str, where: str) -> str:
     if entry is not None and (not isinstance(entry, str) or len(entry.strip().splitlines()) > 1):
-        raise InputError(f'{where}: "{column}" holds {brief(entry)}. Give one line of text.')
+        raise mp.InputError(f'{where}: "{column}" holds {brief(entry)}. Give one line of text.')
     return " ".join((entry or "").split())  # a no-break space would tokenise apart
 
 
@@ -150,7 +152,7 @@ def _split(line: str, column: str, where: str) -> tuple[str, str]:
     """A line's frame and last word. What follows that word is dropped, since the prompt puts a comma there."""
     found = judge.find_last_word(line)
     if found is None or not judge.sounds(judge.last_word(line)):
-        raise InputError(
+        raise mp.InputError(
             f"{where}: the {column} ends in {brief(found[0] if found else line)}, which has no stressed pronunciation "
             "in CMUdict, so its rhymes can't be judged. End it in another English word."
         )

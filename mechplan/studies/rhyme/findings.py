@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mechplan.core.stats import Estimate, with_intervals
-from mechplan.methods.handoff import report as handoff_report
-from mechplan.methods.handoff.search import SPANS, Handoff
-from mechplan.methods.task import MAY_BE_NOISE
+from mechplan.studies.rhyme.prompts import SPANS
 from mechplan.studies.rhyme.sections import Section, Study, rates
+from mechplan.toolkit import Estimate, Handoff, HandoffReport, with_intervals
 
 CURVES = ("source_effect", "target_effect")
 NEGLIGIBLE = 0.1  # of the way from the base's rhyme to the donor's
@@ -17,7 +15,8 @@ NEGLIGIBLE = 0.1  # of the way from the base's rhyme to the donor's
 
 def summary(swept: Handoff, sampled: Handoff, sections: Iterable[Section]) -> dict[str, Any]:
     """The handoff's keys, from sampled lines. The curves, which need every layer, are under the sweeps' metric."""
-    ours, theirs = handoff_report.summary(sampled), handoff_report.summary(swept)
+    ours = HandoffReport(sampled).summary()
+    theirs = HandoffReport(swept).summary()
     kept = ("verdict", "handoff_layer", "gap", "recovered", "effects", "necessity")
     whole = {**ours, **_picked(theirs, CURVES), "sweep": {"metric": swept.search.metric.name, **_picked(theirs, kept)}}
     whole["intervals"] |= {**_picked(theirs["intervals"], CURVES), "sweep": _picked(theirs["intervals"], kept)}
@@ -43,18 +42,19 @@ def no_contrast(task: Section, swept: Handoff, sampled: Handoff) -> str:
 
 def finding(study: Study, figures: Mapping[str, Any], able: bool) -> str:
     """`figures` holds every section's estimates."""
-    found, rate = study.sampled, rates(study.sampled.results["residual"])
+    found = study.sampled
+    rate = rates(found.results["residual"])
     if found.layer is None:
-        word, newline = (rate.at((i, found.peak_layer(span))) for i, span in enumerate(SPANS))
+        word, newline = (rate.at((i, found.peak_layer(span))) for i, span in enumerate(SPANS.values()))
         start = "No handoff: patching the newline at its best layer"
     else:
         word, newline = rate.at((0, found.layer)), rate.at((1, found.layer))
         start = f"Handoff at layer {found.layer}: patching the newline there"
     said = (
-        "" if able else MAY_BE_NOISE,
+        "" if able else "The model fails the task's check, so these figures may be noise.",
         f"{start} gives the donor's rhyme in {newline} of lines, against {word} for patching line one's last word "
         f"and {figures['donor_rhyme_rate']} unedited.",
-        handoff_report.heads_finding(found),
+        HandoffReport(found).heads_finding(),
         f"The model rhymes in {figures['rhyme_rate']} of unedited lines.",
         _decoded(found, figures),
     )

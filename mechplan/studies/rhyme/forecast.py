@@ -4,74 +4,69 @@ from __future__ import annotations
 
 import math
 
-from mechplan.core.errors import InputError
-from mechplan.loading import Size
-from mechplan.methods.handoff.confirm import MOST_CONFIRMED_LAYERS
-from mechplan.methods.handoff.heads import MOST_HEADS, RANDOM_DRAWS
-from mechplan.studies.rhyme import couplets, paper, patching, probing, sections, steering
+import torch
+
+from mechplan.studies.rhyme import couplets, heads, paper, patching, probing, sections, steering
 from mechplan.studies.rhyme.prompts import MAX_TOKENS, OFFSETS, POSITIONS
 from mechplan.studies.rhyme.settings import Settings
+from mechplan.toolkit import Handoff, Sizes
 
 PROMPT_TOKENS = 24  # about; header and line one
 PATCHES = (len(patching.PLACES) + 2) * len(patching.FILLS)
 STEERS = (len(steering.PLACES) + 1) * 2
-HEAD_TESTS, HEAD_CONTROLS = 5, 2
+HEAD_TESTS = 5
+HEAD_CONTROLS = 2
 
 
-def forecast(size: Size, given: list[couplets.Couplet] | None, settings: Settings) -> str:
-    """The samples and the memory in words. Heads and layers that the model lacks are refused here."""
-    _check(size, settings)
-    pairs, lines = (
-        couplets.count_pairs(given, settings.pairs),
-        len(couplets.probe_lines(given, settings.probe_lines)[0]),
-    )
+def forecast(
+    size: Sizes, dtype: torch.dtype, weight_bytes: int, given: list[couplets.Couplet] | None, settings: Settings
+) -> str:
+    """The samples and the memory, in words."""
+    pairs = couplets.count_pairs(given, settings.pairs)
+    lines = len(couplets.probe_lines(given, settings.probe_lines)[0])
+    token = 2 * size.layers * size.kv_heads * size.head_width * dtype.itemsize
     # Keys and values are copied as they grow, and logits are held in float32 twice.
-    sample = 2 * (PROMPT_TOKENS + MAX_TOKENS) * size.token_bytes + 8 * size.vocab
+    sample = 2 * (PROMPT_TOKENS + MAX_TOKENS) * token + 8 * size.vocab
     layer_features = 4 * lines * len(probing.PLACES) * size.width
     features = 2 * probing.layers_at_once(layer_features) * layer_features
     vectors = 3 * 4 * pairs * len(steering.PLACES) * size.layers * size.width
-    dtype = str(size.dtype).removeprefix("torch.")
+    kind = str(dtype).removeprefix("torch.")
     return (
         f"Model: {size.layers} layers of {size.heads} heads. Pairs: {pairs}, with {settings.samples} samples each.\n"
-        f"Samples: at most {most_samples(size, pairs, lines, settings):,} lines of up to {MAX_TOKENS} tokens; "
+        f"Samples: at most {most_samples(size, dtype, pairs, lines, settings):,} lines of up to {MAX_TOKENS} tokens; "
         f"{pairs * settings.samples:,} if the model can't rhyme.\n"
-        f"Memory: {_amount(size.weight_bytes)} of weights in {dtype}, and about {_amount(sample)} for each sample in a "
+        f"Memory: {_amount(weight_bytes)} of weights in {kind}, and about {_amount(sample)} for each sample in a "
         f"batch ({_amount(sample * settings.samples)} a pair). Batches fit the memory that is left, or "
         f"--memory-gb. Probes and steering take about {_amount(max(features, vectors))} of main memory."
     )
 
 
-def most_samples(size: Size, pairs: int, lines: int, settings: Settings) -> int:
+def most_samples(size: Sizes, dtype: torch.dtype, pairs: int, lines: int, settings: Settings) -> int:
     """An upper bound: a cell that is known to change nothing, or is saved already, is not sampled."""
-    half, layers = math.ceil(pairs / 2), size.layers
-    given, searched = settings.given_heads(layers, size.heads), settings.searched_layers(layers, size.heads)
-    tested, compared = half if given is None else pairs, len(paper.RATES) * paper.fits(layers, size.heads)
-    sizes = (len(given) if given else MOST_HEADS) if settings.sample_all else 1
+    settings = settings.for_model(size)
+    given = settings.heads
+    layers = size.layers
+    half = math.ceil(pairs / 2)
+    tested = half if given is None else pairs
+    compared = len(paper.RATES) if paper.fits(size) else 0
+    sizes = (len(given) if given else Handoff.MOST_HEADS) if settings.sample_all else 1
+    draws = Handoff.RANDOM_DRAWS
     sweeps = [  # (cells, pairs)
-        (2 * (layers if settings.sample_all else min(layers, MOST_CONFIRMED_LAYERS)), pairs),
+        (2 * (layers if settings.sample_all else min(layers, heads.MOST_CONFIRMED_LAYERS)), pairs),
         (PATCHES, pairs),
         (compared, pairs),
         (STEERS, half),
-        *((cells, tested) for cells in (HEAD_TESTS, (1 + RANDOM_DRAWS) * sizes, RANDOM_DRAWS, HEAD_CONTROLS)),
+        *((cells, tested) for cells in (HEAD_TESTS, (1 + draws) * sizes, draws, HEAD_CONTROLS)),
     ]
     if settings.sample_all:
         sweeps += [((1 + len(OFFSETS)) * layers + 2, pairs), (len(POSITIONS), pairs), (2 * layers, half)]
-        sweeps += [(len(searched or range(layers)) * size.heads, half), (2 * MOST_HEADS, half)] * (given is None)
+    if settings.sample_all and given is None:
+        sweeps += [(len(settings.head_layers or range(layers)) * size.heads, half), (2 * Handoff.MOST_HEADS, half)]
     # Each sweep has an unedited row too. Its noise floor, in half precision, takes at most two more.
-    beside = 3 if size.dtype.itemsize < 4 else 1
+    beside = 3 if dtype.itemsize < 4 else 1
     cells = 3 * pairs + sum((count + beside) * some for count, some in sweeps if count)
     shown = (PATCHES + STEERS + HEAD_TESTS + HEAD_CONTROLS + compared + 7) * sections.SHOWN_PAIRS
     return cells * settings.samples + shown * sections.SHOWN_SAMPLES + lines
-
-
-def _check(size: Size, settings: Settings) -> None:
-    heads = settings.given_heads(size.layers, size.heads) or []
-    wrong = [f"head {layer}.{one}" for layer, one in heads if layer >= size.layers or one >= size.heads]
-    if wrong := wrong + [f"layer {layer}" for layer in settings.head_layers or () if layer >= size.layers]:
-        raise InputError(
-            f"There is no {wrong[0]}: this model has layers 0 to {size.layers - 1} and heads 0 to {size.heads - 1}. "
-            "Choose among them."
-        )
 
 
 def _amount(count: float) -> str:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from mechplan.core.errors import require
+from mechplan.toolkit import require
 
 OUTCOMES = ("rhyme", "no_rhyme", "repeat", "unknown_word", "unfinished")
 

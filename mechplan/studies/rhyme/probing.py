@@ -9,27 +9,23 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 from jaxtyping import Float, Int
 
 import mechplan as mp
-from mechplan import views
-from mechplan.core.groups import split
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate
-from mechplan.core.store.folder import Piece
-from mechplan.methods.probes.probe import Probe, read_features
 from mechplan.studies.rhyme import judge, lookahead
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import OFFSETS, POSITIONS, row
-from mechplan.studies.rhyme.sections import Section, Study, by_name
-from mechplan.toolkit import Sizes
+from mechplan.studies.rhyme.sections import Section, Study
+from mechplan.toolkit import Estimate, HeldOutProbe, Intervals, Sizes, curves, heading, split, table
 
 PLACES = ("word", "newline", *(f"+{offset}" for offset in OFFSETS))
 SCORES = ("top_1", "top_5", "rhyme")
 SHARES = (4, 1, 1)  # to fit, to choose layers, and to report
 FEWEST_WORDS = 12
 PIECE_LINES = 200
-PIECE_LAYERS, PIECE_BYTES = 4, 2**30
+PIECE_LAYERS = 4
+PIECE_BYTES = 2**30
 BASELINES = {
     "shuffled": "newline probe, fitted to shuffled labels",
     "commonest": "the commonest ending",
@@ -59,12 +55,12 @@ def analyse(study: Study, lines: Sequence[Couplet], theirs: bool) -> Section:
         f"In {len(written)}, line two ends in a known word that comes after its first {len(OFFSETS)} tokens."
     )
     if data is None:
-        parts = [views.heading("Probes"), told, "That is too few, or their endings too alike, to fit and test a probe."]
+        parts = [heading("Probes"), told, "That is too few, or their endings too alike, to fit and test a probe."]
         return Section(parts, facts={"probes": {**facts, "decodable": None}})
     section = _sweep(study, data)
     control = lookahead.analyse(study, section.facts["best_layer"]["newline"])
     return Section(
-        [views.heading("Probes"), told, *section.parts, *control.parts],
+        [heading("Probes"), told, *section.parts, *control.parts],
         {"probes": section.figures | control.figures},
         {"probes": facts | section.facts | control.facts},
         section.results,
@@ -72,18 +68,19 @@ def analyse(study: Study, lines: Sequence[Couplet], theirs: bool) -> Section:
 
 
 def _write(study: Study, lines: Sequence[Couplet]) -> list[dict[str, Any]]:
-    greedy, base = replace(study.sampling, samples=1, temperature=0.0), study.sampled.search.base
-    blocks = {first: lines[first : first + PIECE_LINES] for first in range(0, len(lines), PIECE_LINES)}
-    tasks = {f"greedy-{i}": partial(_greedy, base.on(mp.Prompts(map(row, x))), greedy) for i, x in blocks.items()}
-    return [line for piece in study.work.pieces(tasks, "Finishing couplets") for line in piece["lines"]]
+    finish = partial(_greedy, study)
+    return study.work.map("greedy", finish, lines, size=PIECE_LINES, label="Finishing couplets", check=False)["lines"]
 
 
-def _greedy(run: mp.Run, greedy: mp.Sampling) -> Piece:
+def _greedy(study: Study, lines: Sequence[Couplet]) -> dict[str, Any]:
+    run = study.base.on(mp.Prompts(map(row, lines)))
+    greedy = replace(study.sampling, samples=1, temperature=0.0)
     kept = []
     for example, (line,) in zip(run.examples, run.generate(greedy), strict=True):
-        start, last = line.tokens[: len(OFFSETS)], judge.find_last_word(line)
+        start = line.tokens[: len(OFFSETS)]
+        last = judge.find_last_word(line)
         # A probe at an offset must not be shown its answer.
-        hidden = last is not None and len(example.encoder.decode_after(example.tokens, start)) <= last.start()
+        hidden = last is not None and len(study.lexicon.chat.decode(start, after=example.tokens)) <= last.start()
         if line.finished and hidden and judge.sounds(answer := judge.last_word(line)):
             spans = {name: (example.spans[name][0], example.spans[name][-1] + 1) for name in ("source", "target")}
             kept.append({"id": example.id, "tokens": example.tokens + start, "answer": answer, **spans})
@@ -98,7 +95,7 @@ def _endings(study: Study, lines: Sequence[Couplet], written: list[dict[str, Any
         return None
     parts = split(words, SHARES, study.sampling.seed)
     spans = {name: [tuple(line[name]) for line in written] for name in ("source", "target")}
-    run = study.sampled.search.base.on(mp.Prompts(tokens, ids=ids, spans=spans))
+    run = study.base.on(mp.Prompts(tokens, ids=ids, spans=spans))
     return Endings(run, words, np.array(answers), parts) if len({answers[i] for i in parts[0]}) > 1 else None
 
 
@@ -108,28 +105,18 @@ def layers_at_once(layer_bytes: int) -> int:
 
 
 def _sweep(study: Study, data: Endings) -> Section:
-    seed, test = study.sampling.seed, data.parts[2]
-    step = layers_at_once(4 * len(data.run) * len(PLACES) * Sizes.of(data.run.model).width)
-    blocks = {first: study.layers[first : first + step] for first in study.layers[::step]}
-    tasks = {f"probes-{i}": partial(_fit, data, [(x, y) for x in some for y in PLACES]) for i, some in blocks.items()}
-    scores = np.concatenate([piece["scores"] for piece in study.work.pieces(tasks, "Probes")])
-    scores = scores.reshape(len(study.layers), len(PLACES), len(SCORES), -1)
-    best = dict(zip(PLACES, scores[..., data.parts[1]].mean((2, 3)).argmax(0).tolist(), strict=True))
-    control = partial(_fit, data, [(best["newline"], "newline")], seed)
+    seed = study.sampling.seed
+    _, choosing, test = data.parts
+    scores = _every_cell(study, data)
+    best = dict(zip(PLACES, scores[..., choosing].mean((2, 3)).argmax(0).tolist(), strict=True))
+    control = partial(_fit, data, seed, "shuffled", [best["newline"]], ["newline"])
     held = {place: scores[best[place], i] for i, place in enumerate(PLACES)}
-    held |= {"shuffled": study.work.pieces({"probes-shuffled": control}, "Probes")[0]["scores"][0], **baselines(data)}
-    held = {name: x[:, test] for name, x in held.items()}
-    chance = max(held["shuffled"], held["commonest"], key=lambda x: x[-1].mean())
-    differences = {"gap": held["newline"] - held["+1"], "gain": held["newline"] - chance}
+    held["shuffled"] = study.work.pieces({"probes-shuffled": control}, "Probes")[0]["scores"][0]
+    held |= baselines(data)
     groups = [data.words[i] for i in test]
-    figures = {name: by_name(SCORES, Intervals(groups).rate(x)) for name, x in held.items()}
-    figures |= {name: by_name(SCORES, Intervals(groups).mean(x)) for name, x in differences.items()}
-    axes = {
-        "layer": study.layers,
-        "position": PLACES,
-        "score": SCORES,
-        "example": [data.run.examples[i].id for i in test],
-    }
+    figures = _figures({name: own[:, test] for name, own in held.items()}, Intervals(groups))
+    ids = [data.run.examples[i].id for i in test]
+    axes = {"layer": study.layers, "position": PLACES, "score": SCORES, "example": ids}
     facts = {"model": study.work.model_name, "metric": "accuracy", "groups": groups, "seed": seed}
     result = mp.Result.from_arrays(scores[..., test], axes, provenance=facts)
     decodable = bool(figures["gain"]["rhyme"].low > 0)
@@ -137,13 +124,28 @@ def _sweep(study: Study, data: Endings) -> Section:
     return Section(parts, figures, {"best_layer": best, "decodable": decodable}, {"probes": result})
 
 
-def _fit(data: Endings, cells: Sequence[tuple[int, str]], shuffle_seed: int | None = None) -> Piece:
-    features = read_features(data.run, [mp.resid(layer, POSITIONS[place]) for layer, place in cells])
-    train, scores = data.parts[0], []
-    labels = data.answers[train if shuffle_seed is None else np.random.default_rng(shuffle_seed).permutation(train)]
-    for x in features.swapaxes(0, 1):
-        probe = Probe.fit(x[train], labels)
-        order = np.argsort(-probe.probabilities(x), axis=1, kind="stable")[:, :5]
+def _every_cell(study: Study, data: Endings) -> Float[np.ndarray, "layer place score example"]:
+    step = layers_at_once(4 * len(data.run) * len(PLACES) * Sizes.of(data.run.model).width)
+    fit = partial(_fit, data, study.sampling.seed, "probe")
+    scores = study.work.map("probes", fit, study.layers, size=step, check=False)["scores"]
+    return rearrange(scores, "(layer place) score example -> layer place score example", place=len(PLACES))
+
+
+def _figures(held: Mapping[str, Scores], intervals: Intervals) -> dict[str, dict[str, Estimate]]:
+    chance = max(held["shuffled"], held["commonest"], key=lambda scores: scores[-1].mean())
+    differences = {"gap": held["newline"] - held["+1"], "gain": held["newline"] - chance}
+    figures = {name: intervals.rate(scores) for name, scores in held.items()}
+    figures |= {name: intervals.within(intervals.mean(change), -1, 1) for name, change in differences.items()}
+    return {name: figure.named(SCORES) for name, figure in figures.items()}
+
+
+def _fit(data: Endings, seed: int, which: str, layers: Sequence[int], places: Sequence[str] = PLACES) -> dict[str, Any]:
+    """Every line's scores, at each layer and place. `which` is "probe" or "shuffled"."""
+    features = mp.read_features(data.run, [mp.resid(layer, POSITIONS[place]) for layer in layers for place in places])
+    scores = []
+    for states in rearrange(features, "example site width -> site example width"):
+        probe = getattr(HeldOutProbe(states, data.answers, data.words, shares=SHARES, seed=seed), which)
+        order = np.argsort(-probe.probabilities(states), axis=1, kind="stable")[:, :5]
         scores.append(_score(np.array(probe.classes)[order].tolist(), data.answers))
     return {"scores": np.stack(scores)}
 
@@ -155,7 +157,9 @@ def _score(guesses: Sequence[Sequence[str]], answers: np.ndarray) -> Scores:
 
 def baselines(data: Endings) -> dict[str, Scores]:
     """Guesses that need no activations. A held-out word is in no fitted line, so its lookup reads all other lines."""
-    words, answers, train = data.words, data.answers.tolist(), data.parts[0]
+    words = data.words
+    answers = data.answers.tolist()
+    train = data.parts[0]
     usual = Counter(answers[i] for i in train)
     by_rhyme = {word: Counter(answers[i] for i in train if judge.sound_alike(words[i], word)) for word in set(words)}
     by_word = {word: Counter(y for x, y in zip(words, answers, strict=True) if x == word) for word in set(words)}
@@ -165,7 +169,7 @@ def baselines(data: Endings) -> dict[str, Scores]:
         "word_lookup": [by_word[word] - Counter([own]) for word, own in zip(words, answers, strict=True)],
     }
     return {
-        name: _score([[word for word, _ in (table or usual).most_common(5)] for table in some], data.answers)
+        name: _score([[word for word, _ in (counts or usual).most_common(5)] for counts in some], data.answers)
         for name, some in tables.items()
     }
 
@@ -179,11 +183,10 @@ def _parts(
         "word of line one is in two of those parts, and such words are the groups. A lookup guesses the commonest "
         "ending of similar first lines: a probe that only matches it may have read nothing more than line one's word."
     )
-    curves = {place: result.estimate.at((slice(None), i, -1)) for i, place in enumerate(PLACES)}
+    accuracies = {place: result.estimate.at((slice(None), i, -1)) for i, place in enumerate(PLACES)}
     title = "A probe's guess rhymes with the model's own ending"
-    yield views.curves(result.values.layer.values, curves, title=title, x_title="layer", y_title="held-out accuracy")
-    labels = (
-        {place: f"{place}, layer {layer}" for place, layer in best.items()} | BASELINES | {"gap": "newline minus +1"}
-    )
+    yield curves(result.values.layer.values, accuracies, title=title, x_title="layer", y_title="held-out accuracy")
+    labels = {place: f"{place}, layer {layer}" for place, layer in best.items()}
+    labels |= {**BASELINES, "gap": "newline minus +1"}
     rows = [(label, *figures[name].values()) for name, label in labels.items()]
-    yield views.table(["Probe at", "top-1", "top-5", "rhyme"], rows)
+    yield table(["Probe at", "top-1", "top-5", "rhyme"], rows)

@@ -12,14 +12,15 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 import mechplan as mp
-from mechplan.core.errors import InputError
-from mechplan.core.prompts import Row
-from mechplan.core.tokens import Example
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
 from mechplan.studies.rhyme.verse import HEADER, LINE_END
+from mechplan.toolkit import Chat, Row
 
-TEMPERATURE, MAX_TOKENS, SAMPLES = 0.7, 20, 20
+TEMPERATURE = 0.7
+MAX_TOKENS = 20
+SAMPLES = 20
+SPANS = {"word": "source", "newline": "target"}
 OFFSETS = (1, 2, 3)
 POSITIONS = {
     "word": mp.span("source"),
@@ -33,18 +34,21 @@ class Lexicon:
     """The words that a model writes as one token after a space."""
 
     def __init__(self, model: Any):
-        self.tokenizer: Any = getattr(model, "tokenizer", None)
-        if self.tokenizer is None:
-            raise InputError("The rhyme study needs a TransformerLens model with a tokenizer. Load one with mp.load.")
-        self.token, self.family = cache(self._token), cache(self._family)
+        if getattr(model, "tokenizer", None) is None:
+            raise mp.InputError(
+                "The rhyme study needs a TransformerLens model with a tokenizer. Load one with mp.load."
+            )
+        self.chat = Chat(model)
+        self.token = cache(self._token)
+        self.family = cache(self._family)
 
     def is_token(self, word: str) -> bool:
         return self.token(word) is not None
 
     def _token(self, word: str) -> int | None:
         # After another word, because some tokenizers treat the start of a text apart.
-        before, whole = (self.tokenizer.encode(text, add_special_tokens=False) for text in ("the", f"the {word}"))
-        return whole[-1] if whole[:-1] == before and whole[-1] != self.tokenizer.unk_token_id else None
+        before, whole = (self.chat.encode(text, whole=False)[0] for text in ("the", f"the {word}"))
+        return whole[-1] if whole[:-1] == before and whole[-1] != self.chat.tokenizer.unk_token_id else None
 
     def _family(self, word: str) -> dict[str, Any]:
         return {other: self.token(other) for other in judge.rhyming_words(word) if self.is_token(other)}
@@ -56,7 +60,7 @@ class Lexicon:
         for word, other in (words, words[::-1]):
             found.append({x: token for x, token in self.family(word).items() if not judge.sound_alike(x, other)})
             if not found[-1]:
-                raise InputError(
+                raise mp.InputError(
                     f'{couplet.where}: no word that rhymes with "{word}" is a single token for this model, '
                     "so its rhyme family can't be scored. Use a word with common rhymes."
                 )
@@ -74,7 +78,8 @@ def rhyme_pairs(model: Any, couplets: Given = None, *, pairs: int | None = None)
 
 def as_pairs(couplets: Sequence[Couplet], lexicon: Lexicon, start: Callable[[Couplet], str]) -> mp.Pairs:
     """`start` gives the part of line two that is in the prompt."""
-    bases, donors = [], []
+    bases = []
+    donors = []
     for couplet in couplets:
         ours, theirs = (list(family.values()) for family in lexicon.families(couplet))
         words = {"base_word": judge.last_word(couplet.word), "donor_word": judge.last_word(couplet.donor)}
@@ -88,7 +93,8 @@ def as_pairs(couplets: Sequence[Couplet], lexicon: Lexicon, start: Callable[[Cou
 
 def row(couplet: Couplet, start: str = "") -> Row:
     """A prompt whose spans are ranges of characters, and so hold however a tokenizer cuts them."""
-    first, end = len(HEADER + couplet.frame), len(HEADER + couplet.line)
+    first = len(HEADER + couplet.frame)
+    end = len(HEADER + couplet.line)
     spans = {"source": (first, end), "comma": (end, end + 1), "target": (end + 1, end + 2)}
     return Row(HEADER + couplet.line + LINE_END + start, couplet.id, couplet.where, spans)
 
@@ -96,13 +102,14 @@ def row(couplet: Couplet, start: str = "") -> Row:
 def check_words(run: mp.Run) -> None:
     for example in run.examples:
         tokens = [example.tokens[position] for position in example.spans["source"]]
-        if example.encoder.tokenizer.unk_token_id in tokens:
-            raise InputError(f"{example.where}: a last word is not in this model's vocabulary. Use words that are.")
+        if run.model.tokenizer.unk_token_id in tokens:
+            raise mp.InputError(f"{example.where}: a last word is not in this model's vocabulary. Use words that are.")
 
 
-def fuses_comma(example: Example) -> bool:
+def fuses_comma(run: mp.Run) -> bool:
     """Whether the comma and the newline are one token, as in Llama and Qwen."""
-    return bool(set(example.spans["comma"]) & set(example.spans["target"]))
+    spans = run.examples[0].spans
+    return bool(set(spans["comma"]) & set(spans["target"]))
 
 
 def sampling(samples: int = SAMPLES, seed: int = 0) -> mp.Sampling:

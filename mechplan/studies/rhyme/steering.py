@@ -8,20 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 
 import mechplan as mp
-from mechplan import views
-from mechplan.core.store.folder import Piece
-from mechplan.methods.probes.probe import read_features
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import POSITIONS, Lexicon, row
 from mechplan.studies.rhyme.sections import Section, Study, rates
+from mechplan.toolkit import curves, heading, table
 
 STRENGTH = 1.5
 PLACES = ("word", "newline")
-WORDS, FRAMES = 6, 3  # for each family's mean
+WORDS = 6  # for each family's mean
+FRAMES = 3
 
 Vectors = Float[np.ndarray, "pair place layer width"]
 
@@ -31,48 +31,50 @@ def analyse(study: Study) -> Section:
     halves = study.swept.search.halves()
     if halves is None:
         return Section(["Steering takes two distinct pairs: one to choose the layer, and one to report on."])
-    (choosing, reported), vectors = halves, _vectors(study)
+    choosing, reported = halves
+    vectors = _vectors(study)
     half = study.swept.search.subset(choosing)
     swept = half.sweep(
         lambda layer, place: _steer(vectors[choosing], place, layer),
         {"layer": study.layers, "position": PLACES},
         "Steering",
-        study.swept,
+        study.swept.results["donor"],
     )
     best = np.nan_to_num(swept.effect.values, nan=-np.inf).argmax(0).tolist()
     sites = {place: (place, layer) for place, layer in zip(PLACES, best, strict=True)}
     if study.sampled.layer:  # the output of the layer below is the handoff layer's input
         sites["handoff"] = ("newline", study.sampled.layer - 1)
     section = _sampled(study, reported, vectors[reported], sites)
-    curves = {place: swept.estimate.at((slice(None), i)) for i, place in enumerate(PLACES)}
+    effects = {place: swept.estimate.at((slice(None), i)) for i, place in enumerate(PLACES)}
     title = f"Steering after one layer, on {len(choosing)} pairs ({half.metric.name})"
     section.parts[:0] = [
-        views.heading("Steering"),
+        heading("Steering"),
         f"Each pair's vector is the mean residual of first lines that rhyme with its donor's word, minus that of lines "
         f"that rhyme with its base's. They share no frame or last word with the pair. {STRENGTH} times the vector is "
         f"added once. Layers are chosen on {len(choosing)} pairs, and the table is from the other {len(reported)}.",
-        views.curves(study.layers, curves, title=title, x_title="layer", y_title=swept.units),
+        curves(study.layers, effects, title=title, x_title="layer", y_title=swept.units),
     ]
     section.results["steering_sweep"] = swept
     return section
 
 
 def _sampled(study: Study, pairs: np.ndarray, vectors: Vectors, sites: Mapping[str, tuple[str, int]]) -> Section:
-    search, distinct = study.sampled.search.subset(pairs), list(dict.fromkeys(sites.values()))
-    kinds = {"rhyme vector": vectors, "random vector": _random_like(vectors, search.seed)}
+    search = study.sampled.search.subset(pairs)
+    distinct = list(dict.fromkeys(sites.values()))
+    kinds = {"rhyme vector": vectors, "random vector": mp.random_like(vectors, search.seed).numpy()}
     edits = {f"{_named(site)}: {kind}": _steer(x, *site) for site in distinct for kind, x in kinds.items()}
     result = study.sample(search, edits, "Steering, with a control")
     rate = rates(result)
     values = result.values.values
-    intervals = search.intervals
+    gains = search.intervals.within(search.intervals.mean(values[0::2] - values[1::2]), -1, 1)
     figures = {
-        site: {"rate": rate.at(i), "random": rate.at(i + 1), "gain": intervals.mean(values[i] - values[i + 1])}
-        for site, i in zip(distinct, range(0, len(edits), 2), strict=True)
+        site: {"rate": rate.at(2 * i), "random": rate.at(2 * i + 1), "gain": gains.at(i)}
+        for i, site in enumerate(distinct)
     }
     rows = [(_named(site), *found.values()) for site, found in figures.items()]
-    table = views.table(["Donor's rhyme rate, steering the", *kinds, "difference"], rows, console=True)
+    shown = table(["Donor's rhyme rate, steering the", *kinds, "difference"], rows, console=True)
     return Section(
-        [table, study.lines(search, edits, "steering")],
+        [shown, study.lines(search, edits, "steering")],
         {"steering": {name: figures[site] for name, site in sites.items()}},
         {"steering": {name: {"position": place, "layer": layer} for name, (place, layer) in sites.items()}},
         {"steering": result},
@@ -91,19 +93,14 @@ def _steer(vectors: Vectors, place: str, layer: int) -> list[mp.Edit]:
     return [mp.steer(_site(place, layer), list(torch.tensor(vectors[:, PLACES.index(place), layer])), STRENGTH)]
 
 
-def _random_like(vectors: Vectors, seed: int) -> Vectors:
-    noise = np.random.default_rng(seed).standard_normal(vectors.shape, dtype=np.float32)
-    return noise * np.linalg.norm(vectors, axis=-1, keepdims=True) / np.linalg.norm(noise, axis=-1, keepdims=True)
-
-
 def _vectors(study: Study) -> Vectors:
-    base, sites = study.sampled.search.base, [_site(place, layer) for place in PLACES for layer in study.layers]
+    sites = [_site(place, layer) for place in PLACES for layer in study.layers]
     tasks = {}
     for couplet in study.couplets:
-        ours, theirs = (base.on(mp.Prompts(map(row, lines))) for lines in family_lines(couplet, study.lexicon))
+        ours, theirs = (study.base.on(mp.Prompts(map(row, lines))) for lines in family_lines(couplet, study.lexicon))
         tasks[f"vector-{couplet.id}"] = partial(_difference, ours, theirs, sites)
     vectors = np.stack([piece["vector"] for piece in study.work.pieces(tasks, "Steering vectors")])
-    return vectors.reshape(len(vectors), len(PLACES), len(study.layers), -1)
+    return rearrange(vectors, "pair (place layer) width -> pair place layer width", place=len(PLACES))
 
 
 def family_lines(couplet: Couplet, lexicon: Lexicon) -> list[list[Couplet]]:
@@ -120,5 +117,5 @@ def _commonest(family: Mapping[str, int]) -> list[str]:
     return sorted(family, key=lambda word: (word not in verse.WORDS, len(word) < 3, family[word]))[:WORDS]
 
 
-def _difference(base: mp.Run, donor: mp.Run, sites: Sequence[Any]) -> Piece:
-    return {"vector": read_features(donor, sites).mean(0) - read_features(base, sites).mean(0)}
+def _difference(base: mp.Run, donor: mp.Run, sites: Sequence[Any]) -> dict[str, Any]:
+    return {"vector": mp.mean_difference(mp.read_features(donor, sites), mp.read_features(base, sites)).numpy()}

@@ -14,20 +14,13 @@ from dataclasses import asdict, replace
 from typing import Any, Literal
 
 import mechplan as mp
-from mechplan.core.groups import groups_of, warn_if_few
-from mechplan.core.store.folder import Out
-from mechplan.methods.analysis import Analysis
-from mechplan.methods.handoff.confirm import sweep_and_confirm
-from mechplan.methods.handoff.heads import checked_heads
-from mechplan.methods.handoff.search import SPANS, Handoff, HandoffSearch
-from mechplan.methods.patching import Align, chosen_layers
 from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, steering, task
 from mechplan.studies.rhyme import heads as handoff
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
 from mechplan.studies.rhyme.couplets import probe_lines as lines_to_probe
-from mechplan.studies.rhyme.sections import UNMEASURED, Section, Study, figures_of
+from mechplan.studies.rhyme.sections import Section, Study, figures_of
 from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings
-from mechplan.toolkit import Sizes
+from mechplan.toolkit import Analysis, Handoff, HandoffSearch, Out, Sizes
 
 
 def study_rhyme(
@@ -41,7 +34,7 @@ def study_rhyme(
     sample_all: bool = False,
     probe_lines: int = PROBE_LINES,
     min_rhyme_rate: float = MIN_RHYME_RATE,
-    align: Align = None,
+    align: Literal["last"] | None = None,
     force: bool = False,
     out: Out = None,
     seed: int = 0,
@@ -53,33 +46,44 @@ def study_rhyme(
     `probe_lines=0` leaves the probes out. `force` goes on past the verdict "cannot do task".
     """
     settings = Settings(heads, head_layers, pairs, samples, sample_all, probe_lines, min_rhyme_rate, align, seed)
-    given, lexicon = read_couplets(couplets), prompts.Lexicon(model)
-    chosen, (lines, theirs) = choose_pairs(given, pairs, lexicon.is_token), lines_to_probe(given, probe_lines)
+    given = read_couplets(couplets)
+    lexicon = prompts.Lexicon(model)
+    chosen = choose_pairs(given, pairs, lexicon.is_token)
+    lines, theirs = lines_to_probe(given, probe_lines)
     cheap, costly = _searches(model, chosen, lexicon, settings, runtime)
-    settings, sampling = _for_model(settings, costly.base), prompts.sampling(samples, seed)
+    settings = settings.for_model(Sizes.of(model))
+    if settings.heads is not None:
+        settings = replace(settings, heads=costly.checked_heads(settings.heads))
+    sampling = prompts.sampling(samples, seed)
     if theirs and lines:
         costly.base.on(mp.Prompts(map(prompts.row, lines))).check(sampling)
+    inputs = [cheap.base, costly.base, costly.donor, lines]
     record = {**asdict(settings), "pairs": len(chosen), "sampling": asdict(sampling)}
-    record["prepend_bos"] = costly.base.examples[0].encoder.prepend_bos
-    with Analysis.open(
-        "rhyme", model, [cheap.base, costly.base, costly.donor, lines], record, out=out, runtime=runtime
-    ) as work:
-        costly = replace(costly, folder=work.folder)
-        cheap = costly if sample_all else replace(cheap, folder=work.folder)
+    record["prepend_bos"] = lexicon.chat.prepend_bos
+    with Analysis.open("rhyme", model, inputs, record, out=out, runtime=runtime) as work:
         tried = task.measure(work, costly.base, chosen, sampling)
         rhymes = tried.figures["rhyme_rate"].value >= min_rhyme_rate
         if not (rhymes or force):
-            swept, sampled = (Handoff(search, UNMEASURED, UNMEASURED) for search in (cheap, costly))
-            return _report(work, findings.cannot_rhyme(tried, min_rhyme_rate), swept, sampled, [tried], force)
-        swept, sampled = sweep_and_confirm(cheap, costly, settings.heads, settings.head_layers, force)
-        if "residual" not in swept.results:
+            finding = findings.cannot_rhyme(tried, min_rhyme_rate)
+            return _report(work, finding, Handoff(costly if sample_all else cheap), Handoff(costly), [tried], force)
+        swept = Handoff.begin(replace(costly if sample_all else cheap, out=work.folder))
+        sampled = swept if sample_all else Handoff.begin(replace(costly, out=work.folder))
+        has_contrast = swept.can_do_task and sampled.can_do_task
+        if not (has_contrast or force):
             return _report(work, findings.no_contrast(tried, swept, sampled), swept, sampled, [tried], force)
+        handoff.sweep_and_confirm(swept, sampled, settings)
         study = Study(work, chosen, lexicon, sampling, swept, sampled)
-        sections = [tried, handoff.layers(study), handoff.tests(study, settings.head_layers)]
-        sections += [handoff.beside_paper(study), patching.analyse(study), steering.analyse(study)]
-        sections.append(probing.analyse(study, lines, theirs) if lines else Section())
-        able = rhymes and swept.gap.low > 0 and sampled.gap.low > 0
-        return _report(work, findings.finding(study, figures_of(sections), able), swept, sampled, sections, force)
+        sections = [
+            tried,
+            handoff.layers(study),
+            handoff.tests(study, settings.head_layers),
+            handoff.beside_paper(study),
+            patching.analyse(study),
+            steering.analyse(study),
+            probing.analyse(study, lines, theirs) if lines else Section(),
+        ]
+        finding = findings.finding(study, figures_of(sections), able=rhymes and has_contrast)
+        return _report(work, finding, swept, sampled, sections, force)
 
 
 def check_study(model: Any, given: list[Couplet] | None, settings: Settings) -> None:
@@ -89,7 +93,7 @@ def check_study(model: Any, given: list[Couplet] | None, settings: Settings) -> 
     led, opened = _as_pairs(chosen, lexicon)
     for pairs, reads in ((opened, [prompts.sampling()]), (led, [])):
         base, donor = mp.Run.paired(model, pairs)
-        base.edit(mp.patch(mp.resid(0, span), donor, align=settings.align) for span in SPANS).check()
+        base.edit(mp.patch(mp.resid(0, span), donor, align=settings.align) for span in prompts.SPANS.values()).check()
         for run in (base, donor):
             prompts.check_words(run)
             run.check(*reads)
@@ -107,23 +111,13 @@ def _searches(
 ) -> tuple[HandoffSearch, HandoffSearch]:
     led, opened = _as_pairs(chosen, lexicon)
     metric = prompts.donor_rhyme(settings.samples, settings.seed)
-    costly = HandoffSearch.of(model, opened, metric, settings.align, settings.seed, runtime)
+    costly = HandoffSearch.of(model, opened, metric, align=settings.align, seed=settings.seed, runtime=runtime)
     prompts.check_words(costly.base)
     prompts.check_words(costly.donor)
     cheap = replace(costly.on(led), metric=prompts.family_odds())
-    cheap.base.edit(cheap.edits.source()).check()
-    warn_if_few(groups_of(costly.base.examples))
+    cheap.base.edit(cheap.source_edits()).check()
+    costly.intervals.warn_if_few()
     return cheap, costly
-
-
-def _for_model(settings: Settings, run: mp.Run) -> Settings:
-    shape = Sizes.of(run.model)
-    heads, layers = settings.given_heads(shape.layers, shape.heads), settings.searched_layers(shape.layers, shape.heads)
-    return replace(
-        settings,
-        heads=None if heads is None else checked_heads(run, heads),
-        head_layers=None if layers is None else chosen_layers(run, layers),
-    )
 
 
 def _report(
@@ -131,9 +125,7 @@ def _report(
 ) -> mp.Report:
     results = {**swept.results, **{f"sampled_{name}": result for name, result in sampled.results.items()}}
     results |= {name: result for section in sections for name, result in section.results.items()}
-    parts = [
-        *(part for section in sections for part in section.parts),
-        *paper.parts(work.model_name, figures_of(sections)),
-    ]
+    parts = [part for section in sections for part in section.parts]
+    parts += paper.parts(work.model_name, figures_of(sections))
     summary = {**findings.summary(swept, sampled, sections), "forced": force}
     return work.report(f"Rhyme planning in {work.model_name}", finding, summary, parts, results)

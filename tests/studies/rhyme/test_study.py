@@ -1,6 +1,7 @@
 """The study on random models and on GPT-2. Its findings are checked on the organisms."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import couplets as helpers
 import numpy as np
@@ -9,10 +10,9 @@ import tiny
 import torch
 
 import mechplan as mp
-from mechplan.core.stats import Estimate
-from mechplan.methods.handoff.confirm import sweep_and_confirm
-from mechplan.methods.handoff.search import HandoffSearch
 from mechplan.studies.rhyme import findings, lookahead, probing, prompts, rhyme_pairs, study_rhyme, verse
+from mechplan.studies.rhyme.heads import sweep_and_confirm
+from mechplan.toolkit import Estimate, Handoff, HandoffSearch
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +64,16 @@ def test_the_costly_metric_has_the_last_word(model):
         row.columns["towards"] = state[0]
     moves = mp.Metric(lambda x, towards: x[0] @ towards, mp.final(), mp.column("towards"))
     stays = mp.Metric(lambda x: x[0, 0] + 9 * x.sum(), mp.resid(2, "source"))
-    first = HandoffSearch.of(model, pairs, moves, None, 0, None)
-    second = replace(first, metric=stays)
-    swept, confirmed = sweep_and_confirm(first, second, None, None, force=True)
+    search = HandoffSearch.of(model, pairs, moves)
+
+    def confirmed_by(metric):
+        both = Handoff.begin(search), Handoff.begin(replace(search, metric=metric))
+        sweep_and_confirm(*both, SimpleNamespace(heads=None, head_layers=None))
+        return both
+
+    swept, confirmed = confirmed_by(stays)
     assert (swept.verdict, confirmed.verdict, confirmed.heads) == ("handoff", "no handoff", [])
-    swept, confirmed = sweep_and_confirm(first, replace(first), None, None, force=True)
+    swept, confirmed = confirmed_by(moves)
     assert confirmed.layer == swept.layer and confirmed.heads == swept.heads != []
     for name, figure in swept.figures["recovered"].items():
         assert confirmed.figures["recovered"][name].value == pytest.approx(figure.value, abs=1e-4)
