@@ -37,7 +37,7 @@ def decisions(count, seed=0, sentences=(1, 5)):
 
 
 def encoded(agent, text):
-    return list(agent.encoder.encode(text)[0])
+    return list(agent.chat.encode(text)[0])
 
 
 @torch.no_grad()

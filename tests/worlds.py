@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from mechplan.core.metrics import Sample
 from mechplan.studies.agents.decisions import Decision
-from mechplan.studies.belief.visits import Visits
+from mechplan.studies.belief.regret.visits import Visits
 
 
 class Corridor:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,16 +14,9 @@ from scipy.special import logsumexp
 from torch import Tensor
 
 import mechplan as mp
-from mechplan.core.chat import render_as_released, render_chat
-from mechplan.core.encoder import Rendered
-from mechplan.core.errors import InputError
-from mechplan.core.metrics import Sample
-from mechplan.core.prompts import Row
-from mechplan.core.rerendered import has_changed
-from mechplan.core.templates import Options, checked_options, options_used, template_text
-from mechplan.core.tokens import Example, Tokens
 from mechplan.studies.agents.decisions import Decision, parse_answer
 from mechplan.studies.agents.formats import choose_format
+from mechplan.toolkit import Analysis, Chat, Out, Row
 
 OPTIONS = mp.answers("options"), mp.column("options")
 PROMPTS_AT_ONCE = 512  # each is held as tokens, so this bounds the memory
@@ -36,7 +29,9 @@ class Forced(NamedTuple):
     outside: float
 
     @classmethod
-    def of(cls, scores: Float[Tensor, "option"], tokens: Sequence[Tokens]) -> Forced:
+    def of(
+        cls, scores: Float[Tensor, "option"] | Float[np.ndarray, "option"], tokens: Sequence[Sequence[int]]
+    ) -> Forced:
         """From the options' log-probabilities and their tokens, which are what `OPTIONS` reads."""
         logs = np.array(scores.tolist())
         # The probability of "1" includes that of "10", where the two start with the same token.
@@ -64,23 +59,20 @@ class Agent:
         suffix: str | None = None,
         key: str = "action",
         runtime: mp.Runtime | None = None,
-        template_options: Options | None = None,
+        template_options: Mapping[str, Any] | None = None,
     ):
+        self.model = model
+        self.runtime = runtime
+        self.chat = Chat(model, template_options)
+        self.format = choose_format(self.chat, preset, suffix, key)
         self._start = mp.Run(model, [[0]], runtime=runtime)
-        self.model, self.encoder = model, self._start.examples[0].encoder
-        if self.encoder.tokenizer is None:
-            raise InputError("This model has no tokenizer, and reasoning is text. Load the model with one.")
-        self.template_options = checked_options(template_options)
-        self.options_used = options_used(self.encoder.tokenizer, self.template_options)
-        self.format = choose_format(self.encoder.tokenizer, preset, suffix, key, self.template_options)
-        self._markers = tuple(self.encoder.tokenizer.get_added_vocab())
         self._last: tuple[Any, str] = (None, "")
-        self._options: dict[tuple[str, ...], list[Tokens]] = {}
+        self._options: dict[tuple[str, ...], list[tuple[int, ...]]] = {}
 
     def context(self, decision: Decision) -> str:
         """All the text before the reasoning: the prompt through the chat template, and the opening."""
         if self._last[0] != decision.prompt:  # cuts of one trace come together, and templates are slow
-            self._last = decision.prompt, self._opened(self._rendered(decision.prompt, decision.name))
+            self._last = decision.prompt, self._opened(decision)
         return self._last[1]
 
     def run(
@@ -101,18 +93,17 @@ class Agent:
         rows = zip(decisions, suffixes, names, spans or [{}] * len(decisions), strict=True)
         return self._start.on(mp.Prompts([self._row(*row) for row in rows]))
 
-    def option_tokens(self, options: Sequence[str], suffix: str) -> list[Tokens]:
+    def option_tokens(self, options: Sequence[str], suffix: str) -> list[tuple[int, ...]]:
         """The options as they are tokenised after a suffix."""
         key = (suffix, *options)
         if key not in self._options:
-            tokens, columns = self.encoder.encode(suffix)[0], {"options": list(options)}
-            self._options[key] = Example("", "The suffix", tokens, {}, columns, self.encoder, suffix).answers("options")
+            self._options[key] = self.chat.continuations(suffix, options, "The suffix")
         return self._options[key]
 
     def token_starts(self, decision: Decision) -> tuple[int, list[int]]:
         """How many tokens come before the reasoning, and the character at which each of its own starts."""
         before = self.context(decision)
-        offsets = self.encoder.encode(before + decision.text, decision.name)[1]
+        offsets = self.chat.encode(before + decision.text, decision.name)[1]
         starts = [max(0, start - len(before)) for start, end in offsets if end > len(before)]
         return len(offsets) - len(starts), starts
 
@@ -127,7 +118,7 @@ class Agent:
             found += forced(self.run(decisions[part], suffix if isinstance(suffix, str | None) else suffix[part]))
         return found
 
-    def respond(self, decisions: Sequence[Decision], sampling: mp.Sampling) -> list[Sample]:
+    def respond(self, decisions: Sequence[Decision], sampling: mp.Sampling) -> list[Any]:
         """One response to each prompt. It depends on the seed, the trajectory and the step, not on the batch."""
         ids = [f"{decision.trajectory}/{decision.step}" for decision in decisions]
         run = self.run([decision.cut(0) for decision in decisions], "", ids)
@@ -145,37 +136,23 @@ class Agent:
         columns = {"options": self.option_tokens(decision.options, suffix)} if suffix else {}
         return Row(before + decision.text + suffix, name, decision.name, spans, columns)
 
-    def _rendered(self, prompt: Any, where: str) -> str:
-        render = partial(render_chat, self.encoder.tokenizer, where=where, options=self.template_options)
-        if (messages := self._messages(prompt)) is not None:
-            return render(messages)
-        if not template_text(self.encoder.tokenizer, self.template_options):
-            return prompt if prompt[-1:].isspace() else prompt + "\n"
-        # It has been through the template, and may have lost a first token that the template writes.
-        usual = self.encoder.encode(render([{"role": "user", "content": "Hello"}]))[0]
-        return prompt if usual[:1] == (self.encoder.tokenizer.bos_token_id,) else Rendered(prompt)
-
-    def _messages(self, prompt: Any) -> Any:
-        """What goes through the template, if anything does."""
-        if not isinstance(prompt, str):
-            return prompt
-        has_been = prompt.startswith("<") and prompt.startswith(self._markers)
-        if has_been or not template_text(self.encoder.tokenizer, self.template_options):
-            return None
-        return [{"role": "user", "content": prompt}]
-
-    def _reads_otherwise(self, prompt: Any, where: str = "The prompt") -> bool:
-        """Whether version 0.1.0 gave this prompt other tokens."""
-        now = self._rendered(prompt, where)
-        messages = self._messages(prompt)
-        before = partial(render_as_released, self.encoder.tokenizer, messages, where) if messages else lambda _: now
-        return has_changed(self.encoder, now, before)
-
-    def _opened(self, text: str) -> str:
+    def _opened(self, decision: Decision) -> str:
+        text = self.chat.render(decision.prompt, decision.name)
         opening = self.format.opening
+        if isinstance(decision.prompt, str) and not self.chat.template and not text[-1:].isspace():
+            text += "\n"
         if self.format.name == "think":  # some templates turn thinking off with an empty block
             text = type(text)(re.sub(r"<think>\s*</think>\s*\Z", "", text))
         return text if text.rstrip().endswith(opening.strip()) else text + opening
+
+
+def open_step(
+    name: str, agent: Agent, decisions: Sequence[Decision], out: Out, *inputs: Any
+) -> AbstractContextManager[Analysis]:
+    """One step of a study, in a folder of its own or in the study's. What the model reads identifies it."""
+    read = [(one.prompt, one.reasoning, one.options, one.trajectory, one.step) for one in decisions]
+    identity = [agent.format, agent.chat.options_used, read, *inputs]
+    return Analysis.open(name, agent.model, identity, out=out, runtime=agent.runtime)
 
 
 def forced(run: mp.Run) -> Iterator[Forced]:

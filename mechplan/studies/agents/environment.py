@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
-from mechplan.core.errors import InputError
+from mechplan import InputError
 
 MAX_STATES = 100_000
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.templates import Options, template_text
+from mechplan import InputError
+from mechplan.toolkit import Chat, brief
 
 FINAL_JSON = re.compile(r'(```(json)?\s*)?\{[^{}]*"(action|answer)"\s*:[^{}]*\}\s*(```)?[\s.]*\Z', re.IGNORECASE)
 
@@ -52,15 +51,11 @@ PRESETS = {
 }
 
 
-def choose_format(
-    tokenizer: Any, preset: str = "auto", suffix: str | None = None, key: str = "action", options: Options | None = None
-) -> Format:
+def choose_format(chat: Chat, preset: str, suffix: str | None, key: str) -> Format:
     """A preset by name, or the one that the chat template suggests. `suffix` replaces its forcing text."""
-    options = options or {}
-    template = template_text(tokenizer, options)
-    thinks = "think>" in template and options.get("enable_thinking", True)
+    thinks = "think>" in chat.template and chat.options.get("enable_thinking", True)
     if preset == "auto":
-        preset = "harmony" if "<|channel|>" in template else "think" if thinks else "chat"
+        preset = "harmony" if "<|channel|>" in chat.template else "think" if thinks else "chat"
     if preset not in PRESETS:
         raise InputError(f'The preset is "auto" or one of {", ".join(PRESETS)}: found {brief(preset)}.')
     if suffix is not None and not suffix.strip():

@@ -5,9 +5,9 @@ from __future__ import annotations
 from os import PathLike
 from typing import Any, NamedTuple
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.store.files import read_text
+from mechplan import InputError
 from mechplan.studies.agents.environment import Planner
+from mechplan.toolkit import brief, read_text
 
 Cell = tuple[int, int]  # (row, column), from the top left
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -40,6 +41,11 @@ def cuts_of(text: str, limit: int = MAX_CUTS) -> list[int]:
     if len(ends) > limit:
         ends = [ends[index] for index in np.arange(1, limit + 1) * len(ends) // limit - 1]
     return [0, *ends]
+
+
+def commitment_index(preferred: Sequence[int] | np.ndarray) -> int:
+    """The cut from which the preferred option never changes."""
+    return int(np.flatnonzero(np.diff(preferred)).max(initial=-1)) + 1
 
 
 def _ends_sentence(text: str, end: int) -> bool:

@@ -12,14 +12,13 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Bool, Float
 
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate, nanmean, with_intervals
 from mechplan.studies.agents.decisions import Decision
-from mechplan.studies.belief import along, questioning
-from mechplan.studies.belief.decoding import NEVER
-from mechplan.studies.belief.questioning import Questioning
-from mechplan.studies.belief.stage import BETAS, PARTS, Scores, Stage
+from mechplan.studies.belief.questions import along_reasoning, asking
+from mechplan.studies.belief.questions.asking import Questioning
+from mechplan.studies.belief.regret.decoding import NEVER
+from mechplan.studies.belief.regret.stage import BETAS, PARTS, Scores, Stage
 from mechplan.studies.belief.world import BAD_MOVES, HOPELESS, INVALID, OPTIMAL, World
+from mechplan.toolkit import Estimate, Intervals, nanmean, with_intervals
 
 MAIN_PARTS = PARTS[:4]
 
@@ -71,7 +70,7 @@ class Findings:
             "decoded": {name: self._decoded(stage) for name, stage in self.stages.items()},
             "action_accuracy": {name: _each(self.intervals.rate, one.accuracy) for name, one in self.stages.items()},
             "beta_sweep": {name: _each(self.intervals.mean, stage.sweep) for name, stage in self.stages.items()},
-            "says_blocked": questioning.says_blocked(self.of_moves),
+            "says_blocked": asking.says_blocked(self.of_moves),
             **self._reported(),
         }
 
@@ -113,9 +112,9 @@ class Findings:
         if self.asked is None:
             return {}
         return {
-            "reported": questioning.scores(self.asked.ends, self.world, self.decisions),
-            "reported_against_decoded": questioning.against_decoded(self.asked.ends, self.stages, self.world),
-            "along_reasoning": along.analyse(self.asked.cuts, self.seed),
+            "reported": asking.scores(self.asked.ends, self.world, self.decisions),
+            "reported_against_decoded": asking.against_decoded(self.asked.ends, self.stages, self.world),
+            "along_reasoning": along_reasoning.analyse(self.asked.cuts, self.seed),
         }
 
     @property
@@ -145,7 +144,7 @@ class Findings:
         """Each figure is a number or null, and `intervals` has its bounds under the same keys."""
         needs = {name: stage.needs for name, stage in self.stages.items()}
         facts = {"verdict": "too little data" if any(needs.values()) else "decomposed", "needs": needs}
-        axes = {"betas": BETAS, "commitment_offsets": along.OFFSETS}
+        axes = {"betas": BETAS, "commitment_offsets": along_reasoning.OFFSETS}
         return {**facts, "counts": self.counts, **axes, **with_intervals(self.figures)}
 
     def table(self) -> pd.DataFrame:

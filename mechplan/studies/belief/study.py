@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,25 +16,22 @@ import numpy as np
 import pandas as pd
 
 import mechplan as mp
-from mechplan.core.errors import InputError, warn
-from mechplan.core.rerendered import study_inputs
-from mechplan.core.store.folder import Out
-from mechplan.core.store.tables import write_table
-from mechplan.core.templates import Options, recorded
-from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.studies.agents.agent import Agent
 from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.agents.environment import Environment
 from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.agents.rollouts import TEMPERATURE, roll_out
 from mechplan.studies.agents.sentences import MAX_CUTS
-from mechplan.studies.belief import decoding, questioning, report
 from mechplan.studies.belief.findings import Findings
-from mechplan.studies.belief.reported import COLUMNS, Interview
-from mechplan.studies.belief.stage import FEWEST, measure
-from mechplan.studies.belief.values import L2
-from mechplan.studies.belief.visits import after_reasoning, before_reasoning
+from mechplan.studies.belief.questions import asking
+from mechplan.studies.belief.questions.interview import COLUMNS, Interview
+from mechplan.studies.belief.regret import decoding
+from mechplan.studies.belief.regret.stage import FEWEST, measure
+from mechplan.studies.belief.regret.values import L2
+from mechplan.studies.belief.regret.visits import after_reasoning, before_reasoning
+from mechplan.studies.belief.report import page
 from mechplan.studies.belief.world import World
+from mechplan.toolkit import Analysis, Out, Sizes, warn, write_table
 
 
 def study_belief(
@@ -53,7 +51,7 @@ def study_belief(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
-    template_options: Options | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> mp.Report:
     """Split a model's regret into what it didn't know and what it didn't use, before and after it reasons.
 
@@ -64,29 +62,28 @@ def study_belief(
     """
     world = World(DoorKey() if environment is None else environment)
     agent = Agent(model, preset=preset, runtime=runtime, template_options=template_options)
-    shape = Shape.of(model)
+    shape = Sizes.of(model)
     layer = shape.layers // 2 if layer is None else layer
     play: dict[str, Any] = {"max_steps": max_steps, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     settings = {"trajectories": trajectories, **play, "layer": layer, "l2": l2, "preset": agent.format.name}
     settings |= {"calibrate": calibrate, "questioned": questioned, "max_cuts": max_cuts}
-    settings |= recorded(agent.options_used)
+    settings |= agent.chat.settings
     check_study(agent, world, settings)
-    changed = (agent._reads_otherwise(world.environment.prompt(state)) for state in world.open)
-    inputs = study_inputs(world, agent.template_options, changed)
-    with analysis("belief", model, inputs, settings, out, runtime) as work:
-        decisions = roll_out(agent, world.environment, trajectories, starts=world.open, _work=work, **play)
+    inputs = agent.chat.inputs(world, ((world.environment.prompt(state), "The prompt") for state in world.open))
+    with Analysis.open("belief", model, inputs, settings, out=out, runtime=runtime) as work:
+        decisions = roll_out(agent, world.environment, trajectories, starts=world.open, out=work.folder, **play)
         pre, outside = before_reasoning(agent, world, decisions, layer, temperature, seed, work)
         visits = {"pre": pre, "post": after_reasoning(agent, world, decisions, layer, work)}
         stages = {
             name: measure(world, visits[name], l2, seed, partial(_decode, work, name, calibrate)) for name in visits
         }
         interview = Interview(agent, decisions, seed, work)
-        asked = questioning.question(interview, world, questioned, max_cuts)
-        of_moves = questioning.ask_of_moves(interview, world, world.moves(decisions))
+        asked = asking.question(interview, world, questioned, max_cuts)
+        of_moves = asking.ask_of_moves(interview, world, world.moves(decisions))
         found = Findings(world, decisions, stages, outside, asked, of_moves, seed)
         _write_tables(found, work)
         title = f"The belief-action gap in {work.model_name}"
-        return work.report(title, report.finding(found), found.summary(), report.parts(found))
+        return work.report(title, page.finding(found), found.summary(), page.parts(found))
 
 
 def _decode(work: Analysis, stage: str, calibrate: bool, *arguments: Any) -> decoding.Marginals:
@@ -95,36 +92,36 @@ def _decode(work: Analysis, stage: str, calibrate: bool, *arguments: Any) -> dec
 
 
 def _write_tables(found: Findings, work: Analysis) -> None:
-    if work.folder.path is not None and work.owns_folder:
+    if path := work.file("reports.csv"):
         frames = [found.of_moves[list(COLUMNS)], *([found.asked.reports] if found.asked else [])]
         keys = ["decision", "cut", "scoring", "question"]
-        write_table(pd.concat(frames).drop_duplicates(keys).sort_values(keys), work.folder.path / "reports.csv")
-        write_table(found.table(), work.folder.path / "decisions.csv")
+        write_table(pd.concat(frames).drop_duplicates(keys).sort_values(keys), path)
+        write_table(found.table(), path.with_name("decisions.csv"))
 
 
 def check_study(agent: Agent, world: World, settings: dict[str, Any]) -> None:
     """Every refusal that needs no weights."""
-    shape = Shape.of(agent.model)
+    shape = Sizes.of(agent.model)
     world.check_questions()
     _check_settings(settings, shape)
     _check_context(agent, world, settings["max_tokens"], shape)
     _check_enough(world, settings["trajectories"], settings["max_steps"])
 
 
-def _check_settings(settings: dict[str, Any], shape: Shape) -> None:
+def _check_settings(settings: dict[str, Any], shape: Sizes) -> None:
     least = {"trajectories": 1, "max_steps": 1, "max_tokens": 1, "max_cuts": 1, "questioned": 0, "layer": 0, "seed": 0}
     for name, lowest in least.items():
         if not isinstance(settings[name], int | np.integer) or settings[name] < lowest:
-            raise InputError(f"{name} is a whole number, {lowest} or more: found {settings[name]!r}.")
+            raise mp.InputError(f"{name} is a whole number, {lowest} or more: found {settings[name]!r}.")
     if settings["layer"] >= shape.layers:
-        raise InputError(f"Found layer {settings['layer']}. Choose one of this model's, 0 to {shape.layers - 1}.")
+        raise mp.InputError(f"Found layer {settings['layer']}. Choose one of this model's, 0 to {shape.layers - 1}.")
     if not 0 < settings["l2"] < np.inf:
-        raise InputError(f"l2 is a number above 0: found {settings['l2']}.")
+        raise mp.InputError(f"l2 is a number above 0: found {settings['l2']}.")
     if not 0 <= settings["temperature"] < np.inf:
-        raise InputError(f"temperature is a number, 0 or more: found {settings['temperature']}.")
+        raise mp.InputError(f"temperature is a number, 0 or more: found {settings['temperature']}.")
 
 
-def _check_context(agent: Agent, world: World, max_tokens: int, shape: Shape) -> None:
+def _check_context(agent: Agent, world: World, max_tokens: int, shape: Sizes) -> None:
     """A prompt, the longest response and a question must fit, or the run would fail at its end."""
     state = max(world.open, key=lambda state: len(world.environment.prompt(state)))
     suffixes = [agent.format.suffix, *(agent.format.asking(asked.text) for asked in world.questions(state))]
@@ -132,7 +129,7 @@ def _check_context(agent: Agent, world: World, max_tokens: int, shape: Shape) ->
     longest = max(len(example.tokens) for example in agent.run([asked] * len(suffixes), suffixes).examples)
     if (room := shape.context - longest - 16) < max_tokens:  # the rest is for the answer
         fix = f"Set max_tokens to {room} or less" if room > 0 else "Use a smaller environment"
-        raise InputError(
+        raise mp.InputError(
             f"A prompt and a question take {longest} of this model's {shape.context} tokens, which leaves no room "
             f"for {max_tokens} of reasoning and an answer. {fix}."
         )
@@ -143,7 +140,7 @@ def _check_enough(world: World, trajectories: int, max_steps: int) -> None:
     held_out = decoding.state_folds(world.factors, everywhere) != decoding.NEVER
     usable = int((held_out & np.isin(world.successors, everywhere).all(-1)).sum())
     if usable < FEWEST["states"]:
-        raise InputError(
+        raise mp.InputError(
             f"The environment has {usable} usable state(s), and a fit needs {FEWEST['states'] - usable} more. A state "
             "is usable if no action in it solves the task, and each of its factors' values occurs in another state. "
             "Use a larger environment."

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from mechplan.core.errors import InputError, brief
+from mechplan import InputError
 from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.agents.environment import Environment, Planner
 from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.agents.questions import Question, questions
+from mechplan.toolkit import brief
 
 MAX_STATES = 2000
 MEMBERS = ("actions", "starts", "step", "done", "prompt", "factors")

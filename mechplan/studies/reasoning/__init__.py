@@ -5,19 +5,19 @@ from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.agents.environment import Environment
 from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.agents.rollouts import roll_out
-from mechplan.studies.reasoning.directions import fit_directions
-from mechplan.studies.reasoning.files import read_decisions
-from mechplan.studies.reasoning.hidden import read_decisiveness
-from mechplan.studies.reasoning.study import study_reasoning
-from mechplan.studies.reasoning.text_edits import disown_reasoning, transplant_text
-from mechplan.studies.reasoning.traces import trace_decisions
-from mechplan.studies.reasoning.trials import pair_up
-from mechplan.studies.reasoning.window_edits import (
+from mechplan.studies.reasoning.edits.directions import fit_directions
+from mechplan.studies.reasoning.edits.text import disown_reasoning, transplant_text
+from mechplan.studies.reasoning.edits.trials import pair_up
+from mechplan.studies.reasoning.edits.window import (
     delete_sublayers,
     steer_window,
     transplant_low_rank,
     transplant_window,
 )
+from mechplan.studies.reasoning.files import read_decisions
+from mechplan.studies.reasoning.hidden_states import read_decisiveness
+from mechplan.studies.reasoning.study import study_reasoning
+from mechplan.studies.reasoning.traces import trace_decisions
 
 __all__ = [
     "Agent",

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from mechplan.core.intervals import DRAWS, Intervals
-from mechplan.core.stats import Estimate
-from mechplan.studies.reasoning.traces import Trace, commitment_index
-from mechplan.studies.reasoning.wording import textual_commitment
+from mechplan.studies.agents.sentences import commitment_index
+from mechplan.studies.reasoning.conclusions import textual_commitment
+from mechplan.studies.reasoning.traces import Trace
+from mechplan.toolkit import Estimate, Intervals
 
 PLACES = np.linspace(0, 1, 11)
 AROUND = range(-3, 4)
 SHUFFLES = 20
 
 
-def by_trajectory(traces: Sequence[Trace], seed: int, draws: int = DRAWS) -> Intervals:
-    return Intervals([trace.decision.trajectory for trace in traces], seed, draws)
+def by_trajectory(traces: Sequence[Trace], seed: int, **how: int) -> Intervals:
+    return Intervals([trace.decision.trajectory for trace in traces], seed, **how)
 
 
 def decile(shares: Float[np.ndarray, "cut"]) -> np.ndarray:

@@ -8,12 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.store.files import check_version, parse_json, plain, write_atomic
-from mechplan.core.store.tables import read_table
+from mechplan import InputError
 from mechplan.studies.agents.decisions import Decision, parse_answer
+from mechplan.toolkit import FileFormat, brief, parse_json, read_table
 
-FORMAT_VERSION = 1
+FORMAT = FileFormat(version=1)
 MAX_OPTIONS = 100
 OTHER_NAMES = {"trajectory_id": "trajectory", "action": "answer", "trace": "reasoning"}
 
@@ -30,8 +29,7 @@ def read_decisions(path: str | PathLike[str]) -> list[Decision]:
     firsts: dict[str, str] = {}
     steps: dict[str, int] = {}
     for number, (where, row) in enumerate(rows, 1):
-        if "format_version" in row:
-            check_version(row, FORMAT_VERSION, where)
+        FORMAT.check_row(row, where)
         prompt, options = _prompt(row["prompt"], where), _options(row["options"], where)
         trajectory = _text(row, "trajectory", where).strip() or firsts.setdefault(repr(prompt), f"row {number}")
         step = steps[trajectory] = steps.get(trajectory, -1) + 1
@@ -45,11 +43,10 @@ def write_decisions(path: Path, decisions: Iterable[tuple[Decision, Mapping[str,
     """JSON Lines that `read_decisions` can read, each with more columns."""
     names = ("trajectory", "prompt", "reasoning", "options", "best")
     rows = (
-        {"format_version": FORMAT_VERSION, **{name: getattr(one, name) for name in names}, **more}
-        | {"answer": one.answer or one.final}
+        {name: getattr(one, name) for name in names} | {**more, "answer": one.answer or one.final}
         for one, more in decisions
     )
-    write_atomic(path, "".join(json.dumps(plain(row)) + "\n" for row in rows).encode())
+    FORMAT.write_rows(path, rows)
 
 
 def _renamed(row: dict[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from mechplan.core.stats import Estimate, with_intervals
+from mechplan.studies.reasoning.edits.trials import Outcome
 from mechplan.studies.reasoning.screening import REASONS, Skipped
 from mechplan.studies.reasoning.traces import Trace
-from mechplan.studies.reasoning.trials import Outcome
+from mechplan.toolkit import Estimate, with_intervals
 
-UNMEASURED = Estimate(np.nan, np.nan, np.nan)
 HEADLINES = ("text", "window", "low_rank", "steering", "random")
 
 
@@ -72,15 +69,15 @@ class Findings:
     def advantage(self, edit: str, control: str) -> Estimate:
         """An edit's redirected share minus its control's, on the same decisions."""
         if edit not in (outcomes := self.outcomes):
-            return UNMEASURED
+            return Estimate()
         trials = outcomes[edit].trials
         return trials.intervals.mean(outcomes[edit].prefers(trials.targets) - outcomes[control].prefers(trials.targets))
 
     def summary(self) -> dict[str, Any]:
         """Each figure is a number or null, and `intervals` has its bounds under the same keys."""
-        outcomes, absent = self.outcomes, dict.fromkeys(HEADLINES, UNMEASURED)
+        outcomes, absent = self.outcomes, dict.fromkeys(HEADLINES, Estimate())
         figures = {
-            "commitment_median": self.parts.get("commitment", {}).get("median", UNMEASURED),
+            "commitment_median": self.parts.get("commitment", {}).get("median", Estimate()),
             "redirected": absent | {name: outcome.redirected for name, outcome in outcomes.items()},
             "changed": absent | {name: outcome.changed for name, outcome in outcomes.items()},
             "steering_minus_random": self.advantage("steering", "random"),

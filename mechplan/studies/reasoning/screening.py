@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mechplan.core.errors import InputError, brief, warn
-from mechplan.methods.analysis import Shape
+from mechplan import InputError
 from mechplan.studies.agents.agent import Agent
 from mechplan.studies.agents.decisions import Decision, parse_answer
 from mechplan.studies.agents.sentences import DISOWNING, URGING
+from mechplan.toolkit import Sizes, brief, warn
 
 REASONS = ("empty_trace", "missing_answer", "unparsable_answer", "past_context", "cut_off")
 FUSING = 2  # joined text may take a token or two more than its parts
@@ -24,7 +24,7 @@ class Skipped(NamedTuple):
 
 def screen(agent: Agent, decisions: Sequence[Decision]) -> tuple[list[Decision], list[Skipped]]:
     """The decisions that can be studied, with any markers and final JSON taken off their reasoning, and the rest."""
-    context = Shape.of(agent.model).context
+    context = Sizes.of(agent.model).context
     tidy = [_tidy(agent, decision) for decision in decisions]
     faults = [_fault(agent, decision, context) for decision in tidy]
     return [one for one, fault in zip(tidy, faults, strict=True) if not fault], [fault for fault in faults if fault]
@@ -33,7 +33,9 @@ def screen(agent: Agent, decisions: Sequence[Decision]) -> tuple[list[Decision],
 def tokens_needed(agent: Agent, decision: Decision) -> int:
     """The whole trace, with the longest sentence that is ever added, the suffix and the longest option."""
     suffix, longest = agent.format.suffix, max(decision.options, key=len)
-    added = max(len(agent.encoder.bare(x + suffix, decision.name)[0]) for x in (DISOWNING, URGING.format(longest)))
+    added = max(
+        len(agent.chat.encode(x + suffix, decision.name, whole=False)[0]) for x in (DISOWNING, URGING.format(longest))
+    )
     before, starts = agent.token_starts(decision)
     return before + len(starts) + added + max(map(len, agent.option_tokens(decision.options, suffix))) + FUSING
 
@@ -47,12 +49,16 @@ def check_readable(agent: Agent, decisions: Sequence[Decision]) -> None:
                 f"{decision.name}: this model's tokenizer can't tell the options {brief(decision.options)} apart. "
                 "Name the model that should read these decisions, with --model."
             )
-    unknown = agent.encoder.tokenizer.unk_token_id
+    unknown = agent.chat.tokenizer.unk_token_id
     if unknown is not None and unknown not in (
-        agent.encoder.tokenizer.eos_token_id,
-        agent.encoder.tokenizer.bos_token_id,
+        agent.chat.tokenizer.eos_token_id,
+        agent.chat.tokenizer.bos_token_id,
     ):
-        unread = [one for one in decisions if unknown in agent.encoder.bare(agent.context(one) + one.text, one.name)[0]]
+        unread = [
+            one
+            for one in decisions
+            if unknown in agent.chat.encode(agent.context(one) + one.text, one.name, whole=False)[0]
+        ]
         if unread:
             warn(f"{len(unread)} decision(s) hold text that this model has no tokens for, first {unread[0].name}.")
 

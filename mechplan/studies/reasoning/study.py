@@ -16,27 +16,24 @@ from typing import Any
 import numpy as np
 
 import mechplan as mp
-from mechplan.core.errors import InputError, brief
-from mechplan.core.groups import split
-from mechplan.core.messages import message_text
-from mechplan.core.rerendered import study_inputs
-from mechplan.core.store.folder import Out
-from mechplan.core.templates import Options, recorded
-from mechplan.methods.analysis import Analysis, Shape, analysis
 from mechplan.studies.agents.agent import Agent
 from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.agents.environment import Planner
 from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.agents.rollouts import TEMPERATURE, roll_out, sample
-from mechplan.studies.reasoning import hidden, report, text_edits, window_edits
+from mechplan.studies.reasoning import hidden_states
 from mechplan.studies.reasoning.commitment import commitment_figures
-from mechplan.studies.reasoning.directions import fit_directions
+from mechplan.studies.reasoning.edits import text as text_edits
+from mechplan.studies.reasoning.edits import window as window_edits
+from mechplan.studies.reasoning.edits.directions import fit_directions
+from mechplan.studies.reasoning.edits.trials import pair_up
 from mechplan.studies.reasoning.files import write_decisions
 from mechplan.studies.reasoning.findings import Edits, Findings
-from mechplan.studies.reasoning.hidden import TooFew
+from mechplan.studies.reasoning.hidden_states import TooFew
+from mechplan.studies.reasoning.report import page
 from mechplan.studies.reasoning.screening import Skipped, check_readable, screen
 from mechplan.studies.reasoning.traces import WINDOW, Trace, trace_decisions
-from mechplan.studies.reasoning.trials import pair_up
+from mechplan.toolkit import Analysis, Out, Sizes, brief, message_text, split
 
 MOST_LAYERS = 8
 REQUEST = '\n\nThink step by step, then give your answer as JSON: {{"{}": "<one of {}>"}}'
@@ -58,7 +55,7 @@ def study_reasoning(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
-    template_options: Options | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> mp.Report:
     """When a model commits to its answers, and whether the text or the hidden state controls them.
 
@@ -71,31 +68,31 @@ def study_reasoning(
     agent = Agent(
         model, preset=preset, suffix=suffix, key=_key(given), runtime=runtime, template_options=template_options
     )
-    used = _layers(layers, Shape.of(model).layers)
+    used = _layers(layers, Sizes.of(model))
     if min(window, edited) < 1:
-        raise InputError(f"window and edited are 1 or more: found {window} and {edited}.")
+        raise mp.InputError(f"window and edited are 1 or more: found {window} and {edited}.")
     sampling = mp.Sampling(max_tokens=max_tokens, temperature=temperature, seed=seed)
     play = {"trajectories": trajectories, "max_steps": max_steps} if given is None else {}
     settings = {"preset": agent.format.name, "suffix": agent.format.suffix, "layers": used, "window": window}
     settings |= {"edited": edited, **play, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    settings |= recorded(agent.options_used)
+    settings |= agent.chat.settings
     check_readable(agent, given or [])
-    with analysis("reasoning", model, _inputs(agent, given), settings, out, runtime) as work:
+    with Analysis.open("reasoning", model, _inputs(agent, given), settings, out=out, runtime=runtime) as work:
         made, unasked = (
             _played(agent, play, sampling, work) if given is None else _sampled(agent, given, sampling, work)
         )
         usable, skipped = screen(agent, made)
         layer = used[len(used) // 2]
-        traces = trace_decisions(agent, usable, layer=layer, window=window, seed=seed, _work=work)
+        traces = trace_decisions(agent, usable, layer=layer, window=window, seed=seed, out=work.folder)
         found = Findings(traces, [*unasked, *skipped], layer)
         for name, measure in _parts(agent, found, used, window, edited, seed, work).items() if traces else ():
             try:
                 found.parts[name] = measure()
             except TooFew as reason:
                 found.unmeasured[name] = str(reason)
-        if work.owns_folder and work.folder.path is not None:
-            write_decisions(work.folder.path / "decisions.jsonl", _records(found))
-        return work.report("Reasoning", report.finding(found), found.summary(), report.parts(found, seed))
+        if path := work.file("decisions.jsonl"):
+            write_decisions(path, _records(found))
+        return work.report("Reasoning", page.finding(found), found.summary(), page.parts(found, seed))
 
 
 def check_study(model: Any, given: list[Decision] | None, settings: Mapping[str, Any]) -> None:
@@ -103,7 +100,7 @@ def check_study(model: Any, given: list[Decision] | None, settings: Mapping[str,
     how = {name: settings[name] for name in ("preset", "suffix", "template_options") if name in settings}
     agent = Agent(model, key=_key(given), **how)
     if not 0 <= settings["temperature"] < np.inf:
-        raise InputError(f"temperature is a number, 0 or more: found {settings['temperature']}.")
+        raise mp.InputError(f"temperature is a number, 0 or more: found {settings['temperature']}.")
     check_readable(agent, given or [])
     for decision in given or []:
         agent.context(decision)
@@ -117,11 +114,11 @@ def check_study(model: Any, given: list[Decision] | None, settings: Mapping[str,
 
 
 def _check_room(agent: Agent, asked: Sequence[Decision], max_tokens: int) -> None:
-    context = Shape.of(agent.model).context
+    context = Sizes.of(agent.model).context
     shortest = min(agent.token_starts(decision)[0] for decision in asked)
     if shortest + max_tokens > context:
         fix = f"Set max_tokens to {context - shortest} or less" if shortest < context else "Use another model"
-        raise InputError(
+        raise mp.InputError(
             f"A prompt takes {shortest} of the {context} tokens in this model's context, which leaves no room "
             f"for max_tokens (--max-tokens) of {max_tokens}. {fix}."
         )
@@ -135,23 +132,21 @@ def _key(given: list[Decision] | None) -> str:
 def _listed(decisions: Iterable[Decision] | None) -> list[Decision] | None:
     given = None if decisions is None else list(decisions) if isinstance(decisions, Iterable) else []
     if given is not None and not (given and all(isinstance(one, Decision) for one in given)):
-        raise InputError(f"Found {brief(decisions)}. Give a list of Decision objects, as read_decisions(path) returns.")
+        raise mp.InputError(
+            f"Found {brief(decisions)}. Give a list of Decision objects, as read_decisions(path) returns."
+        )
     return given
 
 
 def _inputs(agent: Agent, given: Sequence[Decision] | None) -> Any:
     grid = DoorKey()
     prompts = [(one.prompt, one.name) for one in given] if given else [(grid.prompt(grid.starts[0]), "The grid")]
-    changed = (agent._reads_otherwise(*prompt) for prompt in prompts)
-    return study_inputs([replace(one, where="") for one in given or []], agent.template_options, changed)
+    return agent.chat.inputs([replace(one, where="") for one in given or []], prompts)
 
 
-def _layers(layers: Iterable[int] | None, count: int) -> list[int]:
-    spread = np.linspace(0, count - 1, min(count, MOST_LAYERS)).round()
-    used = sorted({int(layer) for layer in (spread if layers is None else layers)})
-    if not used or used[0] < 0 or used[-1] >= count:
-        raise InputError(f"This model's layers run from 0 to {count - 1}: found {brief(used)}.")
-    return used
+def _layers(layers: Iterable[int] | None, sizes: Sizes) -> list[int]:
+    spread = np.linspace(0, sizes.layers - 1, min(sizes.layers, MOST_LAYERS)).round()
+    return sorted(sizes.checked_layers(spread if layers is None else layers))
 
 
 def _played(
@@ -161,14 +156,14 @@ def _played(
     grid = DoorKey()
     starts = [state for state in Planner(grid).states if not grid.done(state)]
     how: dict[str, Any] = {name: getattr(sampling, name) for name in ("max_tokens", "temperature", "seed")}
-    return roll_out(agent, grid, **play, **how, starts=starts, _work=work), []
+    return roll_out(agent, grid, **play, **how, starts=starts, out=work.folder), []
 
 
 def _sampled(
     agent: Agent, given: Sequence[Decision], sampling: mp.Sampling, work: Analysis
 ) -> tuple[list[Decision], list[Skipped]]:
     """The decisions, with the model's own reasoning where they had none, and those that leave it no room."""
-    context, asked, unasked = Shape.of(agent.model).context, [], []
+    context, asked, unasked = Sizes.of(agent.model).context, [], []
     for number, decision in enumerate(given):
         if decision.reasoning is None:
             decision = replace(
@@ -179,7 +174,7 @@ def _sampled(
             else:
                 found = f"{length} tokens and {sampling.max_tokens} to sample; the context holds {context}"
                 unasked.append(Skipped(decision, "past_context", found))
-    return [*(one for one in given if one.reasoning is not None), *sample(agent, asked, sampling, work)], unasked
+    return [*(one for one in given if one.reasoning is not None), *sample(agent, asked, sampling, work.folder)], unasked
 
 
 def _with_request(decision: Decision, key: str) -> Any:
@@ -205,14 +200,14 @@ def _parts(
     some = [traces[i] for i in np.random.default_rng(seed).permutation(len(traces))[:edited]]
     return {
         "commitment": lambda: commitment_figures(traces, seed),
-        "clusters": lambda: hidden.cluster_sentences(traces, seed),
-        "attention": lambda: hidden.attention_at_switches(traces, seed),
-        "readout": lambda: hidden.read_decisiveness(traces, seed),
-        "decoding": lambda: hidden.read_action(traces, seed),
+        "clusters": lambda: hidden_states.cluster_sentences(traces, seed),
+        "attention": lambda: hidden_states.attention_at_switches(traces, seed),
+        "readout": lambda: hidden_states.read_decisiveness(traces, seed),
+        "decoding": lambda: hidden_states.read_action(traces, seed),
         "text_transplant": lambda: text_edits.transplant_text(
-            pair_up(agent, traces, limit=edited, seed=seed), _work=work
+            pair_up(agent, traces, limit=edited, seed=seed), out=work.folder
         ),
-        "sentence": lambda: text_edits.inject_sentence(agent, some, seed=seed, work=work),
+        "sentence": lambda: text_edits.inject_sentence(agent, some, seed=seed, out=work.folder),
         "window_edits": lambda: _edits(agent, traces, layers, window, edited, seed, work),
     }
 
@@ -226,7 +221,7 @@ def _edits(
     halves = [[traces[i] for i in half] for half in split(names, (1, 1), seed)]
     choosing, trials = (pair_up(agent, half, limit=edited, seed=seed) for half in halves)
     fitted = [halves[0][i] for i in np.random.default_rng(seed).permutation(len(halves[0]))[: 4 * edited]]
-    directions = fit_directions(agent, fitted, layers, window=window, seed=seed, _work=work)
+    directions = fit_directions(agent, fitted, layers, window=window, seed=seed, out=work.folder)
     how: dict[str, Any] = {"window": window, "out": work.folder}
     moved = window_edits.transplant_window(choosing, layers, **how).at(donor="other").redirected.value
     steered, random = window_edits.steer_window(
@@ -245,7 +240,7 @@ def _edits(
         window_edits.transplant_low_rank(trials, directions, **how),
         window_edits.steer_window(trials, directions, **how),
         window_edits.delete_sublayers(trials, layers, **how),
-        text_edits.disown_reasoning(trials, _work=work),
+        text_edits.disown_reasoning(trials, out=work.folder),
         window_edits.steered_decisiveness(trials, directions, window_edits.STRENGTHS[-1], **how),
     )
 

@@ -15,13 +15,10 @@ from jaxtyping import Float, Int
 from scipy.special import entr
 
 import mechplan as mp
-from mechplan.core.errors import InputError
-from mechplan.core.store.folder import Piece
-from mechplan.engine.downloads import downloaded
-from mechplan.methods.analysis import Analysis, Shape, Trials
-from mechplan.studies.agents.agent import Agent, Forced
+from mechplan.studies.agents.agent import Agent, Forced, open_step
 from mechplan.studies.agents.decisions import Decision
-from mechplan.studies.agents.sentences import cuts_of
+from mechplan.studies.agents.sentences import commitment_index, cuts_of
+from mechplan.toolkit import Out, Sizes
 
 WINDOW = 12
 CUTS_AT_ONCE = 256
@@ -96,15 +93,10 @@ def decisiveness(probabilities: Float[np.ndarray, "... option"]) -> Float[np.nda
     return 1 - entr(probabilities).sum(-1) / np.log(probabilities.shape[-1])
 
 
-def commitment_index(preferred: Sequence[int] | np.ndarray) -> int:
-    """The start of the last unbroken run of one value."""
-    return int(np.flatnonzero(np.diff(preferred)).max(initial=-1)) + 1
-
-
 def window_span(window: int = WINDOW) -> Any:
     """The last reasoning tokens of a run from `Agent.run`: fewer, where the trace is shorter."""
     if window < 1:
-        raise InputError(f"The window holds 1 token or more: found {window}.")
+        raise mp.InputError(f"The window holds 1 token or more: found {window}.")
     return mp.span("reasoning")[-window:]
 
 
@@ -115,27 +107,32 @@ def trace_decisions(
     layer: int | None = None,
     window: int = WINDOW,
     seed: int = 0,
-    _work: Analysis | None = None,
+    out: Out = None,
 ) -> list[Trace]:
-    """Force the answer after every sentence. With `layer`, keep hidden states there, over `window` tokens."""
+    """A `Trace` for each of `decisions`: the answer that `agent` is forced to give after every sentence.
+
+    With `layer`, hidden states are kept there, over `window` tokens. Where there are too many, `seed` draws the traces
+    that keep them. `out` saves, and resumes.
+    """
     for decision in decisions:
         if not decision.text.strip() or decision.answer not in decision.options:
-            raise InputError(f"{decision.name} needs some reasoning, and an answer among its options. Leave it out.")
+            raise mp.InputError(f"{decision.name} needs some reasoning, and an answer among its options. Leave it out.")
     cuts = [cuts_of(decision.text) for decision in decisions]
     sites = [] if layer is None else _sites(agent, layer, window)
     watched = _sample(cuts, seed) if sites else set()
-    groups = [(group, sites) for group in _groups(cuts, watched)]
-    groups += [(group, []) for group in _groups(cuts, set(range(len(cuts))) - watched)]
     tasks = {
-        f"cuts-{group[0]}": partial(_piece, agent, {i: decisions[i] for i in group}, reads) for group, reads in groups
+        f"cuts-{group[0]}": partial(_piece, agent, {i: decisions[i] for i in group}, reads)
+        for members, reads in ((watched, sites), (set(range(len(cuts))) - watched, []))
+        for group in _groups(cuts, members)
     }
-    pieces = _work.pieces(tasks, "Forced answers", _again) if _work else [task() for task in tasks.values()]
+    with open_step("trace_decisions", agent, decisions, out, layer, window, seed) as work:
+        pieces = work.pieces(tasks, "Forced answers", _again)
     held = {name: array for piece in pieces for name, array in piece.items()}
     return [_trace(decision, cuts[i], held, i) for i, decision in enumerate(decisions)]
 
 
 def _sites(agent: Agent, layer: int, window: int) -> list[mp.Site]:
-    patterns = [mp.pattern(one, pos=-1) for one in Shape.of(agent.model).attention_layers]
+    patterns = [mp.pattern(one, pos=-1) for one in Sizes.of(agent.model).attention_layers]
     return [mp.resid(layer, window_span(window)), mp.resid(layer, "newest"), *patterns]
 
 
@@ -154,7 +151,7 @@ def _groups(cuts: Sequence[Sequence[int]], members: Collection[int]) -> Iterator
     yield from [group] if group else []
 
 
-def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site]) -> Piece:
+def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site]) -> dict[str, Any]:
     owners, branches, spans, piece = [], [], [], {}
     for index, decision in decisions.items():
         cuts, starts = cuts_of(decision.text), agent.token_starts(decision)[1]
@@ -170,7 +167,7 @@ def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site
         ]
     run = agent.run(branches, spans=spans)
     found: dict[str, list[Any]] = {}
-    rows = downloaded(map(_reduced, run.stream(mp.answers("options"), *sites)))
+    rows = run.download(mp.answers("options"), *sites, reduce=_reduced)
     for index, example, (scores, *read) in zip(owners, run.examples, rows, strict=True):
         values = Forced.of(scores, example.columns["options"])._asdict()
         if read:
@@ -180,25 +177,24 @@ def _piece(agent: Agent, decisions: dict[int, Decision], sites: Sequence[mp.Site
     return piece | {name: np.array(values) for name, values in found.items()}
 
 
-def _again(task: Any, piece: Piece) -> Trials:
+def _again(task: Any, piece: dict[str, Any]) -> Iterator[Any]:
     """Without the hidden states, whose size would hide a change in the answers."""
     agent, decisions, _ = task.args
     return ((piece, _piece(agent, {index: decision}, [])) for index, decision in decisions.items())
 
 
-def _reduced(read: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _reduced(scores: torch.Tensor, *read: torch.Tensor) -> list[torch.Tensor]:
     """The options' scores, the two mean states, and each layer's mean attention to each token."""
-    states, patterns = read[1:3], read[3:]
-    return [read[0], *(one.mean(0) for one in states), *(pattern[0].mean(0) for pattern in patterns)]
+    return [scores, *(states.mean(0) for states in read[:2]), *(pattern[0].mean(0) for pattern in read[2:])]
 
 
-def _hidden(reduced: Sequence[torch.Tensor], newest: Sequence[int]) -> dict[str, Any]:
-    window, sentence, *weights = (one.numpy() for one in reduced)
+def _hidden(reduced: Sequence[np.ndarray], newest: Sequence[int]) -> dict[str, Any]:
+    window, sentence, *weights = reduced
     attention = np.mean([float(layer[list(newest)].sum()) for layer in weights]) if weights else np.nan
-    return dict(zip(Hidden._fields, (window, sentence, attention), strict=True))
+    return {"window": window, "sentence": sentence, "attention": attention}
 
 
-def _trace(decision: Decision, cuts: Sequence[int], held: Piece, index: int) -> Trace:
+def _trace(decision: Decision, cuts: Sequence[int], held: dict[str, Any], index: int) -> Trace:
     hidden = Hidden(*(held[f"{index}.{name}"][1:] for name in Hidden._fields)) if f"{index}.window" in held else None
     tokens, probabilities, outside = (held[f"{index}.{name}"] for name in ("tokens", "probabilities", "outside"))
     return Trace(decision, cuts, tokens, probabilities, outside, hidden)

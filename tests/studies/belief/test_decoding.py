@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mechplan.methods.probes.probe import Probe
 from mechplan.studies.agents.grid import DoorKey
-from mechplan.studies.belief import decoding
+from mechplan.studies.belief.regret import decoding
 from mechplan.studies.belief.world import World
 
 GRID = World(DoorKey())

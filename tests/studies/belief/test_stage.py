@@ -5,8 +5,8 @@ import pytest
 import worlds
 
 from mechplan.studies.agents.grid import DoorKey
-from mechplan.studies.belief.decoding import blind
-from mechplan.studies.belief.stage import BETAS, measure
+from mechplan.studies.belief.regret.decoding import blind
+from mechplan.studies.belief.regret.stage import BETAS, measure
 from mechplan.studies.belief.world import World
 
 GRID, CORRIDOR = World(DoorKey()), World(worlds.Corridor())

@@ -9,8 +9,8 @@ import mechplan as mp
 from mechplan.studies.agents.agent import Agent
 from mechplan.studies.belief import study_belief
 from mechplan.studies.belief.findings import Findings
-from mechplan.studies.belief.report import finding
-from mechplan.studies.belief.stage import measure
+from mechplan.studies.belief.regret.stage import measure
+from mechplan.studies.belief.report.page import finding
 from mechplan.studies.belief.world import World
 
 QUIET = mp.Runtime(progress=False)

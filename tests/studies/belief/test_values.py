@@ -6,7 +6,7 @@ from scipy.special import softmax
 import mechplan as mp
 from mechplan.studies.agents.grid import DoorKey
 from mechplan.studies.belief import fit_values
-from mechplan.studies.belief.values import state_features
+from mechplan.studies.belief.regret.values import state_features
 from mechplan.studies.belief.world import World
 
 GRID = World(DoorKey())

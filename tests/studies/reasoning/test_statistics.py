@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
+from mechplan.studies.agents.sentences import commitment_index
 from mechplan.studies.reasoning import Decision, read_decisiveness
 from mechplan.studies.reasoning.commitment import commitment_figures
-from mechplan.studies.reasoning.hidden import TooFew, attention_at_switches, cluster_sentences, spearman
-from mechplan.studies.reasoning.traces import Hidden, Trace, commitment_index, decisiveness
+from mechplan.studies.reasoning.hidden_states import TooFew, attention_at_switches, cluster_sentences, spearman
+from mechplan.studies.reasoning.traces import Hidden, Trace, decisiveness
 
 SENTENCE = " We think on."
 

@@ -66,7 +66,7 @@ def test_a_run_resumes_to_the_same_summary_and_refuses_another(twins, tmp_path):
     [
         ([], {}, "list of Decision"),
         ("traces.jsonl", {}, "read_decisions"),
-        (None, {"layers": [3]}, "from 0 to 2"),
+        (None, {"layers": [3]}, "no layer 3.*0 to 2"),
         (None, {"window": 0}, "1 or more"),
         (None, {"preset": "gpt"}, "harmony, think, chat"),
         (None, {"suffix": ""}, "suffix is empty"),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from mechplan.studies.agents.decisions import parse_answer
 from mechplan.studies.agents.formats import PRESETS
 from mechplan.studies.agents.sentences import cuts_of, sentence_ends
-from mechplan.studies.reasoning.wording import concluded, textual_commitment
+from mechplan.studies.reasoning.conclusions import concluded, textual_commitment
 
 MOVES = ("LEFT", "RIGHT", "UP", "DOWN")
 

@@ -15,13 +15,10 @@ from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 
-from mechplan.core.errors import InputError
-from mechplan.core.groups import split
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate, nanmean
-from mechplan.methods.probes.probe import Probe
+from mechplan import InputError, Probe
 from mechplan.studies.reasoning.commitment import decile
 from mechplan.studies.reasoning.traces import Trace
+from mechplan.toolkit import Estimate, Intervals, nanmean, split
 
 CLUSTERS, COMPONENTS = 12, 100
 PERMUTATIONS, DRAWS = 2000, 500

@@ -9,7 +9,8 @@ from jaxtyping import Bool, Float, Int
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
-from mechplan.core.errors import InputError, warn
+from mechplan import InputError
+from mechplan.toolkit import warn
 
 L2 = 0.001
 

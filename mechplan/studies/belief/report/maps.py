@@ -10,11 +10,11 @@ import plotly.graph_objects as go
 from jaxtyping import Float
 from plotly.subplots import make_subplots
 
-from mechplan import views
-from mechplan.core.stats import nanmean
+from mechplan import toolkit
 from mechplan.studies.agents.grid import DoorKey, State
 from mechplan.studies.belief.findings import Findings
 from mechplan.studies.belief.world import World
+from mechplan.toolkit import nanmean
 
 STAGES = {"pre": "before reasoning", "post": "after reasoning"}
 PHASES = {(False, False): "no key", (True, False): "key, door shut", (True, True): "door open"}
@@ -62,7 +62,7 @@ def decision_maps(found: Findings, numbers: Sequence[int]) -> Iterator[Any]:
 
 def _state_map(world: World, values: Float[np.ndarray, "state"], title: str, units: str) -> Any:
     if (grid := world.grid) is None:
-        return views.table(["state", units], zip(world.states, values, strict=True), fold=title)
+        return toolkit.table(["state", units], zip(world.states, values, strict=True), fold=title)
     panels = {}
     for phase, name in PHASES.items():
         if within := [i for i, state in enumerate(world.states) if state[1:] == phase]:
@@ -104,4 +104,4 @@ def _draw(grid: DoorKey, panels: Mapping[str, Panel], title: str, units: str) ->
     }
     plot.update_layout(coloraxis={"colorscale": SCALES[units], "colorbar": {"title": {"text": units}}, **ends})
     plot.update_xaxes(range=[-0.5, grid.width - 0.5], **bare).update_yaxes(range=[grid.height - 0.5, -0.5], **bare)
-    return views.figure(plot.update_annotations(font_size=13), title, height=360)
+    return plot.update_annotations(font_size=13).update_layout(title_text=title, height=360)

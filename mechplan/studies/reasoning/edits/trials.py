@@ -11,14 +11,12 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate
-from mechplan.methods.analysis import Shape
 from mechplan.studies.agents.agent import Agent
 from mechplan.studies.reasoning.commitment import by_trajectory
-from mechplan.studies.reasoning.hidden import TooFew
+from mechplan.studies.reasoning.hidden_states import TooFew
 from mechplan.studies.reasoning.screening import tokens_needed
 from mechplan.studies.reasoning.traces import Trace
+from mechplan.toolkit import Estimate, Intervals, Sizes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +48,7 @@ def pair_up(agent: Agent, traces: Sequence[Trace], *, limit: int | None = None, 
 
     A donor's answer is an option that its base neither gave nor prefers, so nothing is redirected without an edit.
     """
-    random, context = np.random.default_rng(seed), Shape.of(agent.model).context
+    random, context = np.random.default_rng(seed), Sizes.of(agent.model).context
     found: list[tuple[Trace, Trace, Trace | None]] = []
     for base in (traces[i] for i in random.permutation(len(traces))):
         if len(found) == limit:

@@ -11,11 +11,10 @@ import torch
 from jaxtyping import Float
 
 import mechplan as mp
-from mechplan.engine.downloads import downloaded
-from mechplan.methods.analysis import Analysis
-from mechplan.methods.probes.probe import Probe
-from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.agent import Agent, open_step
+from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.reasoning.traces import WINDOW, Trace, window_span
+from mechplan.toolkit import Out
 
 EARLIER_CUTS = 3  # finished traces are nearly all decisive, so that direction needs unfinished ones too
 PIECE = 32
@@ -46,9 +45,12 @@ def fit_directions(
     *,
     window: int = WINDOW,
     seed: int = 0,
-    _work: Analysis | None = None,
+    out: Out = None,
 ) -> dict[int, Directions]:
-    """Each layer's directions. Fit them on other trajectories than those that you edit."""
+    """The `Directions` at each of `layers`, from the last `window` tokens that `agent` reads of `traces`.
+
+    Fit them on other trajectories than those that you edit. `seed` draws the cuts, and `out` saves, and resumes.
+    """
     random = np.random.default_rng(seed)
     cuts = [
         (trace, cut)
@@ -56,9 +58,11 @@ def fit_directions(
         for cut in [*(1 + random.permutation(len(trace.cuts) - 2)[:EARLIER_CUTS]), len(trace.cuts) - 1]
     ]
     sites = [mp.resid(layer, window_span(window)) for layer in layers]
-    tasks = {f"windows-{i}": partial(_read, agent, cuts[i : i + PIECE], sites) for i in range(0, len(cuts), PIECE)}
-    pieces = _work.pieces(tasks, "Directions") if _work else [task() for task in tasks.values()]
-    means, norms = (np.concatenate([piece[name] for piece in pieces]) for name in ("means", "norms"))
+    branches = [trace.decision.cut(trace.cuts[cut]) for trace, cut in cuts]
+    with open_step("fit_directions", agent, branches, out, list(layers), window) as work:
+        found = work.map("windows", partial(_read, agent, sites), branches, size=PIECE, label="Directions")
+    means = found["means"]
+    norms = found["norms"]
     last = np.array([cut == len(trace.cuts) - 1 for trace, cut in cuts])
     answers = np.array([trace.decision.answer for trace in traces])
     levels = np.array([trace.decisiveness[cut] for trace, cut in cuts])
@@ -68,29 +72,26 @@ def fit_directions(
     }
 
 
-def _read(agent: Agent, cuts: Sequence[tuple[Trace, int]], sites: Sequence[mp.Site]) -> dict[str, np.ndarray]:
-    run = agent.run([trace.decision.cut(trace.cuts[cut]) for trace, cut in cuts])
-    means, norms = [], []
-    for mean, norm in downloaded(map(_means_and_norms, run.stream(*sites))):
-        means.append(mean.numpy())
-        norms.append(norm.tolist())
-    return {"means": np.stack(means), "norms": np.array(norms)}
+def _read(agent: Agent, sites: Sequence[mp.Site], branches: Sequence[Decision]) -> dict[str, np.ndarray]:
+    means, norms = zip(*agent.run(branches).download(*sites, reduce=_means_and_norms), strict=True)
+    return {"means": np.stack(means), "norms": np.array(norms, dtype=float)}
 
 
-def _means_and_norms(windows: list[Float[torch.Tensor, "pos width"]]) -> list[torch.Tensor]:
+def _means_and_norms(*windows: Float[torch.Tensor, "pos width"]) -> list[torch.Tensor]:
     states = torch.stack(windows)
     return [states.mean(1), states.norm(dim=-1).mean(1)]
 
 
 def _actions(windows: Float[np.ndarray, "trace width"], answers: np.ndarray) -> dict[str, np.ndarray]:
     means = {str(answer): windows[answers == answer].mean(0, dtype=float) for answer in np.unique(answers)}
-    centre = np.mean(list(means.values()), 0)
-    floor = ROUNDING * np.linalg.norm(centre)
-    return {answer: (mean - centre) * (np.linalg.norm(mean - centre) > floor) for answer, mean in means.items()}
+    every = list(means.values())
+    floor = ROUNDING * np.linalg.norm(np.mean(every, 0))
+    found = {answer: mp.mean_difference([mean], every).numpy() for answer, mean in means.items()}
+    return {answer: vector * (np.linalg.norm(vector) > floor) for answer, vector in found.items()}
 
 
 def _rising(windows: Float[np.ndarray, "cut width"], levels: Float[np.ndarray, "cut"]) -> np.ndarray:
     if np.ptp(levels) == 0:
         return np.zeros(windows.shape[1])
     # There are often fewer cuts than dimensions, so the penalty grows with the width.
-    return Probe.fit(windows, levels, l2=windows.shape[1]).direction().double().numpy()
+    return mp.Probe.fit(windows, levels, l2=windows.shape[1]).direction().double().numpy()

@@ -4,20 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
-from mechplan.methods.analysis import Analysis
-from mechplan.studies.agents.agent import Agent
+from mechplan.studies.agents.agent import Agent, open_step
 from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.agents.sentences import DISOWNING, NEUTRAL, URGING
 from mechplan.studies.reasoning.commitment import by_trajectory
-from mechplan.studies.reasoning.hidden import DRAWS, spearman
+from mechplan.studies.reasoning.edits.trials import Outcome, Trials
+from mechplan.studies.reasoning.hidden_states import DRAWS, spearman
 from mechplan.studies.reasoning.traces import Trace
-from mechplan.studies.reasoning.trials import Outcome, Trials
+from mechplan.toolkit import Out
 
 SHARES = (0.1, 0.5, 0.9)
 CONFIDENCE = (0.0, 0.5, 0.7, 0.9, 1.0)  # the edges of the bins
@@ -26,7 +25,7 @@ CUTS_EACH = 3
 PIECE = 96
 
 
-def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, _work: Analysis | None = None) -> Outcome:
+def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, out: Out = None) -> Outcome:
     """Each base's prompt with the start of a donor's reasoning, up to the sentence nearest to each share of it."""
     rows = [
         replace(base.decision, reasoning=_start(donor or base, share))
@@ -34,21 +33,19 @@ def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, _work: 
         for donor in donors
         for share in shares
     ]
-    preferred = _preferred(trials.agent, rows, _work, "text").reshape(len(trials), 2, len(shares)).transpose(1, 2, 0)
+    preferred = _preferred(trials.agent, rows, out, "text").reshape(len(trials), 2, len(shares)).transpose(1, 2, 0)
     preferred[1][:, [donor is None for donor in trials.congruent]] = np.nan
     return Outcome(trials, {"donor": ("other", "congruent"), "share": shares}, preferred)
 
 
-def disown_reasoning(trials: Trials, *, _work: Analysis | None = None) -> Outcome:
+def disown_reasoning(trials: Trials, *, out: Out = None) -> Outcome:
     """End each trace with a sentence that disowns it, or with a neutral one."""
     rows = [base.decision.cut(base.cuts[-1], added) for base in trials.bases for added in (DISOWNING, NEUTRAL)]
-    preferred = _preferred(trials.agent, rows, _work, "disowning").reshape(len(trials), 2).T
+    preferred = _preferred(trials.agent, rows, out, "disowning").reshape(len(trials), 2).T
     return Outcome(trials, {"sentence": ("disowning", "neutral")}, preferred)
 
 
-def inject_sentence(
-    agent: Agent, traces: Sequence[Trace], *, seed: int = 0, work: Analysis | None = None
-) -> dict[str, Any]:
+def inject_sentence(agent: Agent, traces: Sequence[Trace], *, seed: int = 0, out: Out = None) -> dict[str, Any]:
     """How often one sentence, at a few random cuts of each trace, makes the preferred option switch.
 
     It urges the runner-up, is neutral, or urges the leader. Confidence is the leader's probability before it.
@@ -56,7 +53,7 @@ def inject_sentence(
     random = np.random.default_rng(seed)
     cuts = [(trace, 1 + cut) for trace in traces for cut in random.permutation(len(trace.cuts) - 1)[:CUTS_EACH]]
     rows = [trace.decision.cut(trace.cuts[cut], added) for trace, cut in cuts for added in _sentences(trace, cut)]
-    preferred = _preferred(agent, rows, work, "sentence").reshape(len(cuts), len(SENTENCES)).T
+    preferred = _preferred(agent, rows, out, "sentence").reshape(len(cuts), len(SENTENCES)).T
     switched = preferred != [trace.preferred[cut] for trace, cut in cuts]
     confidence, place = np.array([(trace.probabilities[cut].max(), trace.shares[cut]) for trace, cut in cuts]).T
     bins = np.digitize(confidence, CONFIDENCE[1:-1]) == np.arange(len(CONFIDENCE) - 1)[:, None]
@@ -66,7 +63,7 @@ def inject_sentence(
     def correlations(rows: np.ndarray) -> list[float]:
         return [spearman(confidence[rows], switched[0, rows], given) for given in (None, place[rows])]
 
-    found = by_trajectory(owners, seed, DRAWS).statistic(correlations)
+    found = by_trajectory(owners, seed, draws=DRAWS).statistic(correlations)
     return {
         "switched": {name: intervals.rate(row) for name, row in zip(SENTENCES, switched, strict=True)},
         "by_confidence": {
@@ -89,10 +86,9 @@ def _sentences(trace: Trace, cut: int) -> list[str]:
     return [URGING.format(runner_up), NEUTRAL, URGING.format(leader)]
 
 
-def _preferred(agent: Agent, rows: Sequence[Decision], work: Analysis | None, name: str) -> Float[np.ndarray, "row"]:
-    def force(first: int) -> dict[str, np.ndarray]:
-        return {"preferred": np.array([one.probabilities.argmax() for one in agent.force(rows[first : first + PIECE])])}
+def _preferred(agent: Agent, rows: Sequence[Decision], out: Out, name: str) -> Float[np.ndarray, "row"]:
+    def force(some: Sequence[Decision]) -> dict[str, np.ndarray]:
+        return {"preferred": np.array([one.probabilities.argmax() for one in agent.force(some)])}
 
-    tasks = {f"{name}-{first}": partial(force, first) for first in range(0, len(rows), PIECE)}
-    pieces = work.pieces(tasks, f"Text edits ({name})") if work else [task() for task in tasks.values()]
-    return np.concatenate([piece["preferred"] for piece in pieces]).astype(float)
+    with open_step(name, agent, rows, out) as work:
+        return work.map(name, force, rows, size=PIECE, label=f"Text edits ({name})")["preferred"].astype(float)

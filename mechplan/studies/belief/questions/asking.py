@@ -10,16 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate
-from mechplan.core.store.folder import Piece
 from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.agents.sentences import cuts_of
-from mechplan.studies.belief import along
-from mechplan.studies.belief.reported import GREEDY, PROBABILITIES, SAMPLES, SCORINGS, Ask, Interview
-from mechplan.studies.belief.stage import Stage
-from mechplan.studies.belief.visits import in_pieces
+from mechplan.studies.belief.questions import along_reasoning
+from mechplan.studies.belief.questions.interview import GREEDY, PROBABILITIES, SAMPLES, SCORINGS, Ask, Interview
+from mechplan.studies.belief.regret.stage import Stage
 from mechplan.studies.belief.world import BAD_MOVES, OPTIMAL, POSITION, World
+from mechplan.toolkit import Estimate, Intervals
 
 OF_THE_MOVE = ("wall", "blocked")  # asked of a move where there are questions such as "blocked_LEFT"
 COORDINATES = ("agent_row", "agent_column")
@@ -57,7 +54,9 @@ def question(interview: Interview, world: World, count: int, most_cuts: int) -> 
     scored = interview.ask("along", asks, PROBABILITIES)
     reports = pd.concat([scored, *(interview.ask("ends", at_ends, scoring) for scoring in (GREEDY, SAMPLES))])
     forced = _forced(interview, cuts)
-    tables = [along.cut_table(decisions[n], cuts[n], forced[n], rows) for n, rows in scored.groupby("decision")]
+    tables = [
+        along_reasoning.cut_table(decisions[n], cuts[n], forced[n], rows) for n, rows in scored.groupby("decision")
+    ]
     return Questioning(reports, _with_stages(reports, decisions), pd.concat(tables, ignore_index=True))
 
 
@@ -80,11 +79,11 @@ def ask_of_moves(interview: Interview, world: World, moves: Sequence[str]) -> pd
 
 
 def _forced(interview: Interview, cuts: Mapping[int, list[int]]) -> dict[int, np.ndarray]:
-    def force(some: Sequence[Decision]) -> Piece:
+    def force(some: Sequence[Decision]) -> dict[str, Any]:
         return {"forced": np.array([one.probabilities for one in interview.agent.force(some)])}
 
     every = [interview.decisions[number].cut(cut) for number in cuts for cut in cuts[number]]
-    found = in_pieces(interview.work, "forcing-actions", every, force, 256)["forced"]
+    found = interview.work.map("forcing-actions", force, every, size=256)["forced"]
     return dict(zip(cuts, np.split(found, np.cumsum([len(one) for one in cuts.values()])[:-1]), strict=True))
 
 
@@ -97,11 +96,11 @@ def _with_stages(reports: pd.DataFrame, decisions: Sequence[Decision]) -> pd.Dat
 
 
 def mean(rows: pd.DataFrame, values: Any) -> Estimate:
-    return Intervals(list(rows["trajectory"])).mean(values) if len(rows) else along.UNMEASURED
+    return Intervals(list(rows["trajectory"])).mean(values) if len(rows) else Estimate()
 
 
 def rate(rows: pd.DataFrame, values: Any) -> Estimate:
-    return Intervals(list(rows["trajectory"])).rate(values) if len(rows) else along.UNMEASURED
+    return Intervals(list(rows["trajectory"])).rate(values) if len(rows) else Estimate()
 
 
 def scores(ends: pd.DataFrame, world: World, decisions: Sequence[Decision]) -> dict[str, Any]:

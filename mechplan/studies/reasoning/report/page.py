@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from mechplan import views
-from mechplan.core.errors import brief
-from mechplan.core.stats import Estimate
-from mechplan.studies.reasoning import report_edits
+from mechplan import toolkit
 from mechplan.studies.reasoning.commitment import AROUND, PLACES
-from mechplan.studies.reasoning.findings import UNMEASURED, Findings
+from mechplan.studies.reasoning.findings import Findings
+from mechplan.studies.reasoning.report import edits
 from mechplan.studies.reasoning.screening import REASONS
 from mechplan.studies.reasoning.traces import Trace
+from mechplan.toolkit import Estimate, brief
 
 DRAWN_TRACES = 40
 FEW_TRAJECTORIES = 10
@@ -36,7 +35,7 @@ def finding(found: Findings) -> str:
     sentences = [
         f"Over {len(found.traces)} decisions, the model commits at a median of {figures['median']} of its reasoning",
         f"({figures['shuffled_median']} if its preferences came in random order).",
-        *report_edits.claims(found),
+        *edits.claims(found),
         *([left_out] if counts else []),
     ]
     if figures["outside"].value > 0.5:
@@ -47,29 +46,29 @@ def finding(found: Findings) -> str:
 
 
 def parts(found: Findings, seed: int) -> Iterator[Any]:
-    yield from report_edits.overview(found)
+    yield from edits.overview(found)
     yield from _skipped(found)
     if found.traces:
         yield from _commitment(found.parts["commitment"])
-        yield from report_edits.text(found)
-        yield from report_edits.window(found)
+        yield from edits.text(found)
+        yield from edits.window(found)
         yield from _hidden(found)
         yield from _traces(found, seed)
 
 
 def _skipped(found: Findings) -> Iterator[Any]:
     if found.skipped:
-        yield views.heading("Decisions that were left out")
+        yield toolkit.heading("Decisions that were left out")
         rows = [(one.decision.name, WORDS[one.reason], one.found) for one in found.skipped]
         fold = f"All {len(rows)}" if len(rows) > 12 else ""
-        yield views.table(["Decision", "Why", "Found"], rows, console=not fold, fold=fold)
+        yield toolkit.table(["Decision", "Why", "Found"], rows, console=not fold, fold=fold)
     if found.unmeasured:
-        yield views.heading("Not measured")
-        yield views.table(["Part", "Why"], [(name.replace("_", " "), why) for name, why in found.unmeasured.items()])
+        yield toolkit.heading("Not measured")
+        yield toolkit.table(["Part", "Why"], [(name.replace("_", " "), why) for name, why in found.unmeasured.items()])
 
 
 def _commitment(figures: Mapping[str, Any]) -> Iterator[Any]:
-    yield views.heading("Commitment")
+    yield toolkit.heading("Commitment")
     yield (
         "The reasoning is cut after each sentence and the answer is forced. The model has committed at the first cut "
         "from which its preferred option never changes. Intervals are 95%, from resampling whole trajectories."
@@ -87,23 +86,23 @@ def _commitment(figures: Mapping[str, Any]) -> Iterator[Any]:
         "textual_median": "Textual commitment in those, median share",
         "textual_lag": "Textual minus forced commitment, mean",
     }
-    yield views.table(["", "Value"], [(words, figures[name]) for name, words in rows.items()])
+    yield toolkit.table(["", "Value"], [(words, figures[name]) for name, words in rows.items()])
     along, around = figures["along"], figures["around"]
     names = {"eventual": "P(eventual answer)", "decisiveness": "decisiveness", "committed": "share committed"}
     names |= {"prefers_best": "prefers a best option", "chance": "chance of any one option"}
     lines = {words: along[name] for name, words in names.items() if np.isfinite(along[name].value).any()}
-    yield views.curves(
+    yield toolkit.curves(
         list(PLACES), lines, title="Along the trace", x_title=PLACE, y_title="", controls=[names["chance"]]
     )
     lines = {names[name]: line for name, line in around.items()}
     title = "Around commitment, in traces that switch"
-    yield views.curves(list(AROUND), lines, title=title, x_title="cuts after commitment", y_title="")
+    yield toolkit.curves(list(AROUND), lines, title=title, x_title="cuts after commitment", y_title="")
     tenths, lines = list((PLACES[1:] - 0.05).round(2)), {"switch": along["switch"]}
-    yield views.curves(tenths, lines, title="The chance of a switch at a cut", x_title=PLACE, y_title="")
+    yield toolkit.curves(tenths, lines, title="The chance of a switch at a cut", x_title=PLACE, y_title="")
 
 
 def _hidden(found: Findings) -> Iterator[Any]:
-    yield views.heading(f"Hidden states at layer {found.layer}")
+    yield toolkit.heading(f"Hidden states at layer {found.layer}")
     rows = {
         ("decoding", "window"): "The answer from the last window, held-out accuracy",
         ("decoding", "shuffled"): "  control: a probe fitted to shuffled answers",
@@ -115,8 +114,8 @@ def _hidden(found: Findings) -> Iterator[Any]:
         ("attention", "matched"): "  control: other cuts of like place and sentence length",
         ("attention", "difference"): "  the difference",
     }
-    cells = [(words, found.parts.get(part, {}).get(name, UNMEASURED)) for (part, name), words in rows.items()]
-    yield views.table(["", "Value"], [(words, format(figure, ".3f")) for words, figure in cells])
+    cells = [(words, found.parts.get(part, {}).get(name, Estimate())) for (part, name), words in rows.items()]
+    yield toolkit.table(["", "Value"], [(words, format(figure, ".3f")) for words, figure in cells])
     if clusters := found.parts.get("clusters"):
         yield (
             "Sentences are clustered by their mean activation. Each cluster's share of the commitments and of the "
@@ -125,7 +124,7 @@ def _hidden(found: Findings) -> Iterator[Any]:
         )
         header = ["Sentences", "Most typical", "Commitments", "Expected", "Switches", "Expected"]
         cells_of = [[*_enriched(one["commitment"]), *_enriched(one["switch"])] for one in clusters]
-        yield views.table(
+        yield toolkit.table(
             header, [[x["sentences"], brief(x["typical"]), *y] for x, y in zip(clusters, cells_of, strict=True)]
         )
 
@@ -138,16 +137,16 @@ def _enriched(event: Mapping[str, Any]) -> tuple[str, str]:
 
 def _traces(found: Findings, seed: int) -> Iterator[Any]:
     drawn = sorted(np.random.default_rng(seed).permutation(len(found.traces))[:DRAWN_TRACES])
-    yield views.heading("Traces")
+    yield toolkit.heading("Traces")
     yield (
         f"{len(drawn)} of {len(found.traces)}, drawn at random. Each sentence is coloured by the probability of the "
         "eventual answer just after it, from white (0) to blue (1); hover for the figure. ◆ marks the commitment."
     )
     for trace in (found.traces[i] for i in drawn):
         yield _caption(trace)
-        yield views.coloured_tokens(*_pieces(trace))
+        yield toolkit.coloured_tokens(*_pieces(trace))
     rows = [(found.traces[i].decision.name, brief(found.traces[i].decision.prompt, 2000)) for i in drawn]
-    yield views.table(["Decision", "Prompt"], rows, fold="Their prompts")
+    yield toolkit.table(["Decision", "Prompt"], rows, fold="Their prompts")
 
 
 def _caption(trace: Trace) -> str:

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from scipy.special import entr
 
-from mechplan.core.errors import InputError
+from mechplan import InputError
 
 
 @dataclass(frozen=True)

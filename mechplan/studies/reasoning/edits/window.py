@@ -10,12 +10,11 @@ import torch
 from jaxtyping import Float
 
 import mechplan as mp
-from mechplan.core.stats import Estimate
-from mechplan.core.store.folder import Out
 from mechplan.studies.agents.agent import OPTIONS, Forced
-from mechplan.studies.reasoning.directions import Directions
+from mechplan.studies.reasoning.edits.directions import Directions
+from mechplan.studies.reasoning.edits.trials import Outcome, Trials
 from mechplan.studies.reasoning.traces import WINDOW, Trace, decisiveness, window_span
-from mechplan.studies.reasoning.trials import Outcome, Trials
+from mechplan.toolkit import Estimate, Out
 
 STRENGTHS = (0.125, 0.25, 0.5, 1.0)
 STEERS = ("action", "random", "more_decisive", "less_decisive")
@@ -44,7 +43,7 @@ def transplant_low_rank(
     def transplant(subspace: str, basis: str, layer: int) -> mp.Edit | None:
         rows = directions[layer].subspace(subspace)
         if basis == "random":
-            rows = np.random.default_rng([trials.seed, layer]).normal(size=rows.shape)
+            rows = mp.random_like(rows, [trials.seed, layer], scaled=False).numpy()
         site = mp.resid(layer, window_span(window))
         return mp.patch(site, donors, subspace=torch.tensor(rows), align="last") if len(rows) else None
 
@@ -111,7 +110,7 @@ def _vectors(trials: Trials, name: str, directions: Directions, layer: int) -> F
     if name == "action":
         return np.array([directions.actions.get(str(x.decision.answer), 0 * rising[0]) for x in trials.donors])
     if name == "random":
-        return np.random.default_rng([trials.seed, layer]).normal(size=rising.shape)
+        return mp.random_like(rising, [trials.seed, layer], scaled=False).numpy()
     if name not in STEERS:
         raise mp.InputError(f"Steering is along one of {', '.join(STEERS)}: found {name!r}.")
     return rising if name == "more_decisive" else -rising

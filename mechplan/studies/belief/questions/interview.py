@@ -13,12 +13,10 @@ import pandas as pd
 from scipy.stats import entropy
 
 import mechplan as mp
-from mechplan.core.store.folder import Piece
-from mechplan.methods.analysis import Analysis
 from mechplan.studies.agents.agent import PROMPTS_AT_ONCE, Agent, forced
 from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.agents.questions import Question
-from mechplan.studies.belief.visits import in_pieces
+from mechplan.toolkit import Analysis
 
 GREEDY, PROBABILITIES, SAMPLES = SCORINGS = ("greedy", "probabilities", "samples")
 SAMPLE_COUNT = 10
@@ -52,7 +50,7 @@ class Interview:
         """A row of `COLUMNS` for each. Keep a decision's questions together: neighbours share their prefix."""
         answer = partial(self._piece, scoring)
         exact = scoring == PROBABILITIES  # sampled answers may differ on another device
-        found = in_pieces(self.work, f"asking-{name}-{scoring}", asks, answer, PROMPTS_AT_ONCE, checked=exact)
+        found = self.work.map(f"asking-{name}-{scoring}", answer, asks, size=PROMPTS_AT_ONCE, check=exact)
         answers = zip(asks, *(found.get(part, ()) for part in Said._fields), strict=True)
         rows = [
             (number, cut, asked.name, asked.kind, asked.truth, scoring, str(said), float(said == asked.truth), *rest)
@@ -60,7 +58,7 @@ class Interview:
         ]
         return pd.DataFrame(rows, columns=COLUMNS)
 
-    def _piece(self, scoring: str, asks: Sequence[Ask]) -> Piece:
+    def _piece(self, scoring: str, asks: Sequence[Ask]) -> dict[str, Any]:
         labels, entropies, invalid = zip(*self._answers(asks, scoring), strict=True)
         return {"label": list(labels), "entropy": np.array(entropies), "invalid": np.array(invalid)}
 
@@ -76,7 +74,7 @@ class Interview:
             yield from (tally(texts, cut.options) for cut, texts in zip(cuts, written, strict=True))
 
     def _sampling(self, labels: set[str], scoring: str) -> mp.Sampling:
-        longest = max(len(self.agent.encoder.bare(label, "A label")[0]) for label in labels)
+        longest = max(len(self.agent.chat.encode(label, "A label", whole=False)[0]) for label in labels)
         greedy = mp.Sampling(max_tokens=longest + 2, stop=('"',), seed=self.seed)
         return greedy if scoring == GREEDY else replace(greedy, samples=SAMPLE_COUNT, temperature=1.0)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,15 +11,12 @@ import numpy as np
 from jaxtyping import Float, Int
 
 import mechplan as mp
-from mechplan.core.store.folder import Piece
-from mechplan.methods.analysis import Analysis, row_by_row
-from mechplan.methods.probes.probe import read_features
 from mechplan.studies.agents.agent import Agent
 from mechplan.studies.agents.decisions import Decision
 from mechplan.studies.belief.world import World
+from mechplan.toolkit import Analysis
 
 TOKENS = 3
-PIECE = 64
 
 
 @dataclass(frozen=True)
@@ -40,15 +37,6 @@ class Visits:
         return whole
 
 
-def in_pieces(
-    work: Analysis, name: str, items: Sequence[Any], fn: Callable[[Any], Piece], size: int = PIECE, checked: bool = True
-) -> Piece:
-    """`fn`'s arrays or lists for all the items, saved `size` items at a time."""
-    tasks = {f"{name}-{first}": partial(fn, items[first : first + size]) for first in range(0, len(items), size)}
-    pieces = work.pieces(tasks, name.replace("-", " ").capitalize(), row_by_row if checked else None)
-    return {key: np.concatenate([piece[key] for piece in pieces]) for key in (pieces[0] if pieces else ())}
-
-
 def before_reasoning(
     agent: Agent, world: World, decisions: Sequence[Decision], layer: int, temperature: float, seed: int, work: Analysis
 ) -> tuple[Visits, Float[np.ndarray, "decision"]]:
@@ -59,7 +47,7 @@ def before_reasoning(
     """
     state = world.visited(decisions)
     _, firsts, which = np.unique(state, return_index=True, return_inverse=True)  # a state has one prompt
-    found = in_pieces(work, "reading-prompts", [decisions[i].cut(0) for i in firsts], partial(_forced, agent, layer))
+    found = work.map("reading-prompts", partial(_forced, agent, layer), [decisions[i].cut(0) for i in firsts])
     logs = np.log(found["probabilities"][which] + 1e-300)
     noise = np.random.default_rng(seed).gumbel(size=logs.shape)
     action = (logs + temperature * noise).argmax(-1)
@@ -71,17 +59,17 @@ def after_reasoning(agent: Agent, world: World, decisions: Sequence[Decision], l
     """The decisions with a valid answer."""
     rows = np.flatnonzero([decision.answer is not None for decision in decisions])
     valid = [decisions[row] for row in rows.tolist()]
-    found = in_pieces(work, "reading-traces", valid, partial(_activations, agent, layer))
+    found = work.map("reading-traces", partial(_activations, agent, layer), valid)
     action = np.array([world.actions.index(decision.answer) for decision in valid], dtype=int)
     names, activations = [decision.trajectory for decision in valid], found.get("activations", np.zeros((0, 0)))
     return Visits(activations, world.visited(decisions)[rows], action, names, rows, len(decisions))
 
 
-def _activations(agent: Agent, layer: int, decisions: Sequence[Decision]) -> Piece:
+def _activations(agent: Agent, layer: int, decisions: Sequence[Decision]) -> dict[str, Any]:
     last = mp.resid(layer, slice(-TOKENS, None))
-    return {"activations": read_features(agent.run(decisions, ""), [last], "concat")[:, 0]}
+    return {"activations": mp.read_features(agent.run(decisions, ""), [last], "concat")[:, 0]}
 
 
-def _forced(agent: Agent, layer: int, decisions: Sequence[Decision]) -> Piece:
+def _forced(agent: Agent, layer: int, decisions: Sequence[Decision]) -> dict[str, Any]:
     probabilities, outside = map(np.array, zip(*agent.force(decisions), strict=True))
     return {**_activations(agent, layer, decisions), "probabilities": probabilities, "outside": outside}

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mechplan import views
-from mechplan.studies.belief import along, maps
+from mechplan import toolkit
 from mechplan.studies.belief.findings import Findings
-from mechplan.studies.belief.maps import STAGES
-from mechplan.studies.belief.questioning import ALL, Questioning
-from mechplan.studies.belief.reported import PROBABILITIES, SAMPLE_COUNT, SCORINGS
+from mechplan.studies.belief.questions import along_reasoning
+from mechplan.studies.belief.questions.asking import ALL, Questioning
+from mechplan.studies.belief.questions.interview import PROBABILITIES, SAMPLE_COUNT, SCORINGS
+from mechplan.studies.belief.report import maps
+from mechplan.studies.belief.report.maps import STAGES
 from mechplan.studies.belief.world import BAD_MOVES, INVALID, OPTIMAL
 
 WORST, LISTED = 2, 50
@@ -23,13 +24,13 @@ def worst(found: Findings) -> Iterator[Any]:
     table = found.table()
     bad = table[table["move"].isin(BAD_MOVES)].sort_values("post_planner_regret", ascending=False, kind="stable")
     if len(bad):
-        yield views.heading("The worst decisions")
+        yield toolkit.heading("The worst decisions")
         distinct = bad.drop_duplicates(["state", "answer"])
         yield from _worst_moves(found, pd.concat(distinct[distinct["move"] == move].head(WORST) for move in BAD_MOVES))
     if len(found.of_moves):
         yield from _knowing(found, table)
     if len(invalid := table[table["move"] == INVALID]):
-        yield views.heading("Invalid answers")
+        yield toolkit.heading("Invalid answers")
         yield "No action is guessed from these. Each uses up a step, and is left out after reasoning."
         rows = [
             (
@@ -38,7 +39,7 @@ def worst(found: Findings) -> Iterator[Any]:
             )
             for row in invalid.head(LISTED).itertuples()
         ]
-        yield views.table(["decision", "response"], rows, fold=f"{len(rows)} of {len(invalid)} responses")
+        yield toolkit.table(["decision", "response"], rows, fold=f"{len(rows)} of {len(invalid)} responses")
 
 
 def _worst_moves(found: Findings, chosen: pd.DataFrame) -> Iterator[Any]:
@@ -54,7 +55,7 @@ def _worst_moves(found: Findings, chosen: pd.DataFrame) -> Iterator[Any]:
             "trace": row.reasoning,
             "asked": _said(found, row.decision),
         }
-        yield views.table(["", found.decisions[row.decision].name], [pair for pair in rows.items() if pair[1]])
+        yield toolkit.table(["", found.decisions[row.decision].name], [pair for pair in rows.items() if pair[1]])
 
 
 def _state(found: Findings, number: int) -> str:
@@ -76,7 +77,7 @@ def _knowing(found: Findings, table: pd.DataFrame) -> Iterator[Any]:
     names = {**{move: move for move in BAD_MOVES}, OPTIMAL: "control: optimal"}
     shares = [(words, *(says[stage][move] for stage in STAGES)) for move, words in names.items()]
     yield "A model that answers yes to everything says it of optimal moves too: read the wall hits beside that control."
-    yield views.table(["Says that its move is blocked, of valid answers", *STAGES.values()], shares)
+    yield toolkit.table(["Says that its move is blocked, of valid answers", *STAGES.values()], shares)
     numbers = rows["decision"][(rows["about"] == "blocked") & (rows["stage"] == "post") & (rows["said"] == "yes")]
     listed = [
         (found.decisions[row.decision].name, _state(found, row.decision), row.answer, row.reasoning)
@@ -84,12 +85,12 @@ def _knowing(found: Findings, table: pd.DataFrame) -> Iterator[Any]:
     ]
     if listed:
         fold = f"It says that the way is blocked, and takes it: {len(listed)} of {len(numbers)} decisions"
-        yield views.table(["decision", "state", "move", "trace"], listed, fold=fold)
+        yield toolkit.table(["decision", "state", "move", "trace"], listed, fold=fold)
 
 
 def reported(found: Findings, asked: Questioning) -> Iterator[Any]:
     scores = found.figures["reported"]
-    yield views.heading("Reported beliefs")
+    yield toolkit.heading("Reported beliefs")
     yield (
         f"{asked.reports['question'].nunique()} questions are put at {found.counts['questioned']} decision(s), each in "
         f"its own pass. An answer is the greedy text, the likeliest label, or the commonest of {SAMPLE_COUNT} samples. "
@@ -102,26 +103,26 @@ def reported(found: Findings, asked: Questioning) -> Iterator[Any]:
         for stage, words in STAGES.items()
         for scoring in SCORINGS
     ]
-    yield views.table(["All questions", "scoring", "accuracy", "control", "invalid", "entropy (nats)"], rows)
+    yield toolkit.table(["All questions", "scoring", "accuracy", "control", "invalid", "entropy (nats)"], rows)
     kinds = [
         (kind, *(scores[stage][PROBABILITIES][kind]["accuracy"] for stage in STAGES), one["commonest"])
         for kind, one in scores["pre"][PROBABILITIES].items()
     ]
-    yield views.table(["Accuracy of the likeliest label", *STAGES.values(), "control"], kinds)
+    yield toolkit.table(["Accuracy of the likeliest label", *STAGES.values(), "control"], kinds)
     if compared := [
         (f"{factor}, {STAGES[stage].split()[0]}", *figures.values())
         for stage, factors in found.figures["reported_against_decoded"].items()
         for factor, figures in factors.items()
     ]:
         header = ["Right, on the same decisions", "reported", "decoded", "both", "difference"]
-        yield views.table(header, compared)
+        yield toolkit.table(header, compared)
     yield from _along(found.figures["along_reasoning"], asked)
 
 
 def _along(figures: Mapping[str, Any], asked: Questioning) -> Iterator[Any]:
-    yield views.heading("Reports along the reasoning")
-    yield views.curves(
-        along.OFFSETS,
+    yield toolkit.heading("Reports along the reasoning")
+    yield toolkit.curves(
+        along_reasoning.OFFSETS,
         {
             "accuracy": figures["around_commitment"]["accuracy"],
             "entropy (nats)": figures["around_commitment"]["entropy"],
@@ -135,12 +136,12 @@ def _along(figures: Mapping[str, Any], asked: Questioning) -> Iterator[Any]:
         (name.replace("_", " "), *(format(figure, ".3f") for figure in where.values()))
         for name, where in figures["changed"].items()
     ]
-    yield views.table(["Changed since the last cut", "at a switch of action", "control: elsewhere"], rows)
-    task = f"a loss of the optimal action within {along.HORIZON} sentences"
-    if short := along.trajectories_short(asked.cuts):
+    yield toolkit.table(["Changed since the last cut", "at a switch of action", "control: elsewhere"], rows)
+    task = f"a loss of the optimal action within {along_reasoning.HORIZON} sentences"
+    if short := along_reasoning.trajectories_short(asked.cuts):
         yield f"Predicting {task} needs at least {short} more questioned trajectories with the rarer outcome."
         return
     scores = figures["loss_of_optimality"]
     verb = "help" if scores["gain"].low > 0 else "don't clearly help"
     yield f"The reports {verb} to predict {task}, beyond the cut's place and the forced action's confidence."
-    yield views.table(["Held-out trajectories", "AUPRC"], [(name.replace("_", " "), x) for name, x in scores.items()])
+    yield toolkit.table(["Held-out trajectories", "AUPRC"], [(name.replace("_", " "), x) for name, x in scores.items()])

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from mechplan import views
-from mechplan.core.stats import Estimate
+from mechplan import toolkit
+from mechplan.studies.reasoning.edits.text import CONFIDENCE
+from mechplan.studies.reasoning.edits.window import STRENGTHS
 from mechplan.studies.reasoning.findings import Edits, Findings
-from mechplan.studies.reasoning.text_edits import CONFIDENCE
-from mechplan.studies.reasoning.window_edits import STRENGTHS
+from mechplan.toolkit import Estimate
 
 # Each edit's name and its control's, as keys of the summary and in words.
 PAIRS = (
@@ -49,7 +49,7 @@ def overview(found: Findings) -> Iterator[Any]:
             measured = int(np.isfinite(outcomes[key].preferred).sum())
             rows.append((words, outcomes[key].redirected, outcomes[key].changed, measured))
     if rows:
-        yield views.table(["Edit", "Redirected", "Changed", "Decisions"], rows, console=True)
+        yield toolkit.table(["Edit", "Redirected", "Changed", "Decisions"], rows, console=True)
         yield (
             "Each decision has a donor that gave another answer. Redirected: after the edit, the forced answer is the "
             "donor's. Changed: it is no longer what it was. Both are 0 with no edit."
@@ -57,7 +57,7 @@ def overview(found: Findings) -> Iterator[Any]:
 
 
 def text(found: Findings) -> Iterator[Any]:
-    yield views.heading("Changing the text")
+    yield toolkit.heading("Changing the text")
     if outcome := found.parts.get("text_transplant"):
         lines = {
             "another answer's reasoning": outcome.redirected.at(0),
@@ -87,7 +87,7 @@ def text(found: Findings) -> Iterator[Any]:
 def window(found: Findings) -> Iterator[Any]:
     if not (edits := found.parts.get("window_edits")):
         return
-    yield views.heading("Changing the window")
+    yield toolkit.heading("Changing the window")
     yield (
         f"Chosen on {len(edits.chosen_on)} other trajectories: layer {edits.layer} for transplants, and layer "
         f"{edits.steering_layer} at {edits.strength:.0%} of the residual's norm for steering. The answers' subspace "
@@ -100,7 +100,9 @@ def window(found: Findings) -> Iterator[Any]:
     yield _curves(layers, lines, "Low-rank transplants", y_title="redirected")
     yield from _steering(edits)
     lines = {"attention": edits.deletion.changed.at(0), "MLP": edits.deletion.changed.at(1)}
-    yield views.curves(layers, lines, title="Control: deleting a sublayer's output", x_title="layer", y_title="changed")
+    yield toolkit.curves(
+        layers, lines, title="Control: deleting a sublayer's output", x_title="layer", y_title="changed"
+    )
 
 
 def _steering(edits: Edits) -> Iterator[Any]:
@@ -123,7 +125,7 @@ def _steering(edits: Edits) -> Iterator[Any]:
         )
         for i, j, k in np.ndindex(steering.preferred.shape[:-1])
     ]
-    yield views.table(
+    yield toolkit.table(
         ["Direction", "Layer", "Strength", "Redirected", "Changed"], rows, fold="Every layer and strength"
     )
 
@@ -132,4 +134,4 @@ def _curves(
     x: Sequence[Any], lines: Mapping[str, Estimate], title: str, x_title: str = "layer", y_title: str = "share"
 ) -> Any:
     """The last line is the control."""
-    return views.curves(x, lines, title=title, x_title=x_title, y_title=y_title, controls=list(lines)[-1:])
+    return toolkit.curves(x, lines, title=title, x_title=x_title, y_title=y_title, controls=list(lines)[-1:])

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mechplan.core.groups import split
-from mechplan.studies.belief import decoding
-from mechplan.studies.belief.decoding import FOLDS, NEVER, Marginals
-from mechplan.studies.belief.decomposition import Decomposition, decompose
-from mechplan.studies.belief.values import L2, Values, fit_values, state_features
-from mechplan.studies.belief.visits import Visits
+from mechplan.studies.belief.regret import decoding
+from mechplan.studies.belief.regret.decoding import FOLDS, NEVER, Marginals
+from mechplan.studies.belief.regret.decomposition import Decomposition, decompose
+from mechplan.studies.belief.regret.values import L2, Values, fit_values, state_features
+from mechplan.studies.belief.regret.visits import Visits
 from mechplan.studies.belief.world import POSITION, World
+from mechplan.toolkit import split
 
 PARTS = tuple(part.name for part in fields(Decomposition))
 BETAS = (0.25, 0.5, 1.0, 2.0, 4.0)

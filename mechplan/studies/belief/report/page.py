@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from mechplan import views
-from mechplan.studies.belief import maps, report_words
+from mechplan import toolkit
 from mechplan.studies.belief.findings import MAIN_PARTS, Findings
-from mechplan.studies.belief.maps import STAGES
-from mechplan.studies.belief.stage import BETAS
+from mechplan.studies.belief.regret.stage import BETAS
+from mechplan.studies.belief.report import maps, responses
+from mechplan.studies.belief.report.maps import STAGES
 from mechplan.studies.belief.world import BAD_MOVES, OPTIMAL
 
 VISIBLE = 5e-4  # a bound that prints as 0.000 doesn't exclude 0
@@ -112,23 +112,23 @@ def parts(found: Findings) -> Iterator[Any]:
         yield from _decoded(found)
     if any(stage.values for stage in found.stages.values()):
         yield from _values(found)
-    yield from report_words.worst(found)
+    yield from responses.worst(found)
     if found.asked is not None:
-        yield from report_words.reported(found, found.asked)
-    yield views.heading("The prompts")
+        yield from responses.reported(found, found.asked)
+    yield toolkit.heading("The prompts")
     prompts = [(state, found.world.environment.prompt(state)) for state in found.world.open[:3]]
-    yield views.table(["state", "prompt"], prompts, fold=f"{len(prompts)} of {len(found.world.open)} states")
+    yield toolkit.table(["state", "prompt"], prompts, fold=f"{len(prompts)} of {len(found.world.open)} states")
 
 
 def _parts_table(figures: Mapping[str, Any], title: str, **options: Any) -> Any:
     columns = (*STAGES, "change")
     rows = [(words, *(f"{figures[name][part]:.3f}" for name in columns)) for part, words in PART_NAMES.items()]
-    return views.table([title, *STAGES.values(), "change"], rows, **options)
+    return toolkit.table([title, *STAGES.values(), "change"], rows, **options)
 
 
 def _decomposition(found: Findings) -> Iterator[Any]:
     figures, counts = found.figures, found.counts
-    yield views.heading("Did it not know, or not use what it knew?")
+    yield toolkit.heading("Did it not know, or not use what it knew?")
     yield (
         "The gap is the value lost by not taking the best action under the decoded belief. The information is "
         "what knowing the state would add, and includes the probes' own errors. They sum to the regret. A random "
@@ -136,7 +136,7 @@ def _decomposition(found: Findings) -> Iterator[Any]:
     )
     yield _parts_table(figures, "The model's own values", console=True)
     shown = {f"{part}, {words}": figures[name][part] for part in MAIN_PARTS[:3] for name, words in STAGES.items()}
-    yield views.bars(shown, title="Regret and its parts", x_title="fitted value")
+    yield toolkit.bars(shown, title="Regret and its parts", x_title="fitted value")
     yield (
         f"These are means over {counts['decomposed']} of the {counts['decisions']} decisions. Of the others, "
         f"{counts['never_held_out']} are in states that can't be held out from the probes, and the rest have an "
@@ -149,19 +149,19 @@ def _decomposition(found: Findings) -> Iterator[Any]:
     if found.stages["post"].parts:
         title = "The gap after reasoning, with values fitted to the planner"
         shown = {move: by_move[move] for move in (OPTIMAL, *BAD_MOVES) if counts["moves"][move]}
-        yield views.bars(shown, title=title, x_title="gap", controls=[OPTIMAL])
+        yield toolkit.bars(shown, title=title, x_title="gap", controls=[OPTIMAL])
         yield f"Bad moves have a gap of {by_move['bad']}: {by_move['bad_minus_optimal']} more than optimal moves."
 
 
 def _play_parts(found: Findings) -> Iterator[Any]:
     counts, play = found.counts, found.figures["play"]
-    yield views.heading("How it played")
+    yield toolkit.heading("How it played")
     yield (
         f"{counts['trajectories']} trajectories visit {counts['states_visited']} of the {counts['states']} states, "
         f"and {counts['solved']} reach the goal within their steps. They start from every state in turn, however "
         f"far from the goal. {counts['without_reasoning']} answers come with no reasoning."
     )
-    yield views.table(["Moves", *counts["moves"]], [("count", *counts["moves"].values())], console=True)
+    yield toolkit.table(["Moves", *counts["moves"]], [("count", *counts["moves"].values())], console=True)
     names = {
         "invalid": "invalid answers",
         "optimal": "optimal, of all answers",
@@ -171,12 +171,12 @@ def _play_parts(found: Findings) -> Iterator[Any]:
         "constant_optimal": "control: optimal with the best single action",
         "forced_outside": "probability outside the actions, when forced",
     }
-    yield views.table(["Play", "share"], [(words, play[name]) for name, words in names.items()])
+    yield toolkit.table(["Play", "share"], [(words, play[name]) for name, words in names.items()])
 
 
 def _decoded(found: Findings) -> Iterator[Any]:
     decoded = {name: figures for name, figures in found.figures["decoded"].items() if figures}
-    yield views.heading("Decoded beliefs")
+    yield toolkit.heading("Decoded beliefs")
     yield (
         f"Each of {found.counts['states_held_out']} states is read by probes that never saw it. A blind belief knows "
         "only how often each class occurs in training. Intervals count each state once. Grey cells were not held out."
@@ -186,20 +186,20 @@ def _decoded(found: Findings) -> Iterator[Any]:
         (score.replace("_", " "), *(one[kind][score] for one in decoded.values() for kind in ("probes", "blind")))
         for score in next(iter(decoded.values()))["probes"]
     ]
-    yield views.table(["Accuracy", *header], rows)
+    yield toolkit.table(["Accuracy", *header], rows)
     yield from maps.belief_maps(found)
 
 
 def _values(found: Findings) -> Iterator[Any]:
     accuracy = {name: figures for name, figures in found.figures["action_accuracy"].items() if figures}
-    yield views.heading("Values")
+    yield toolkit.heading("Values")
     yield (
         "How often the values' best action is the model's, or for the planner's fit an optimal one, on held-out "
         "trajectories. With more features than states, any values can be fitted: a high accuracy shows that the "
         "actions fit some values, not that the model represents them."
     )
     rows = [(words, *(figures[fit] for figures in accuracy.values())) for fit, words in FITS.items()]
-    yield views.table(["Action accuracy", *(STAGES[name] for name in accuracy)], rows)
+    yield toolkit.table(["Action accuracy", *(STAGES[name] for name in accuracy)], rows)
     yield from maps.value_maps(found)
     sweeps = {name: found.figures["beta_sweep"][name] for name in accuracy}
     scores = list(next(iter(sweeps.values())))
@@ -209,4 +209,4 @@ def _values(found: Findings) -> Iterator[Any]:
         for i, beta in enumerate(BETAS)
     ]
     yield "The values' scale follows 1 / β, and at a fixed penalty a larger β also fits the actions more closely."
-    yield views.table(["The sweep over β", "β", *(score.replace("_", " ") for score in scores)], lines)
+    yield toolkit.table(["The sweep over β", "β", *(score.replace("_", " ") for score in scores)], lines)

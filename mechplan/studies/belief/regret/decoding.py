@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from mechplan.methods.probes.probe import Probe
+from mechplan import Probe
 
 FOLDS = 5
 SHARPNESS = (0.01, 10.0)  # the bounds of 1 / temperature

@@ -11,19 +11,15 @@ from jaxtyping import Bool, Float
 from scipy.stats import entropy
 from sklearn.metrics import average_precision_score
 
-from mechplan.core.groups import split
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate
-from mechplan.methods.probes.probe import Probe
+from mechplan import Probe
 from mechplan.studies.agents.decisions import Decision
-from mechplan.studies.agents.sentences import sentence_ends
-from mechplan.studies.reasoning.traces import commitment_index
+from mechplan.studies.agents.sentences import commitment_index, sentence_ends
+from mechplan.toolkit import Estimate, Intervals, split
 
 OFFSETS = tuple(range(-3, 4))
 HORIZON = 3
 FOLDS = 5
 DRAWS = 500
-UNMEASURED = Estimate(np.nan, np.nan, np.nan)
 OWN_FEATURES = ["sentence", "top", "doubt"]
 
 
@@ -88,7 +84,7 @@ def _predict_loss(cuts: pd.DataFrame, seed: int) -> dict[str, Estimate]:
     names = ("chance", "without_reports", "with_reports", "gain")
     loses, groups = cuts["loses"].to_numpy() == 1, list(cuts["trajectory"])
     if trajectories_short(cuts):
-        return dict.fromkeys(names, UNMEASURED)
+        return dict.fromkeys(names, Estimate())
     tests = split(groups, [1] * FOLDS, seed)
     reports = [name for name in cuts if name.startswith("report ")]
     without = _held_out(cuts[OWN_FEATURES].to_numpy(float), loses, tests)

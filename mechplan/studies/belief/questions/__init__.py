@@ -1,0 +1,1 @@
+"""What the model says that it believes. None of it enters the decomposition."""

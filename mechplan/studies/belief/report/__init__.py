@@ -1,0 +1,1 @@
+"""The study in words and figures."""
