@@ -12,7 +12,8 @@ import typer
 
 from mechplan.cli.main import app
 
-MODULES = ["mechplan", *(f"mechplan.studies.{name}" for name in ("rhyme", "reasoning", "belief", "memory"))]
+STUDIES = ["rhyme", "reasoning", "belief", "memory"]
+MODULES = ["mechplan", "mechplan.toolkit", *(f"mechplan.studies.{name}" for name in STUDIES)]
 HERE = Path(__file__).parent
 
 
@@ -37,7 +38,7 @@ def names():
 def surface():
     for name, thing in names():
         is_error = inspect.isclass(thing) and issubclass(thing, Exception)
-        yield name if is_error else name + arguments(thing)
+        yield name if is_error or not callable(thing) else name + arguments(thing)
         for member, value in sorted(vars(thing).items()) if inspect.isclass(thing) else ():
             if not member.startswith("_") and inspect.isfunction(getattr(value, "__func__", value)):
                 yield f"{name}.{member}{arguments(getattr(thing, member))}"
@@ -51,8 +52,12 @@ def test_the_surface_is_the_pinned_one():
 
 
 def test_every_public_name_is_in_the_manual():
-    page = (HERE.parent / "docs" / "api.md").read_text()
+    page = "".join((HERE.parent / "docs" / name).read_text() for name in ("api.md", "toolkit.md"))
     assert [name for name, _ in names() if not re.search(rf"`{name.rpartition('.')[2]}\b", page)] == []
+
+
+def test_the_toolkit_stays_small():
+    assert len(importlib.import_module("mechplan.toolkit").__all__) <= 30
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Int
 
-Circuit: TypeAlias = Int[np.ndarray, "kept"]  # edges, by their numbers in a graph
+Circuit: TypeAlias = Int[np.ndarray, "_kept"]  # edges, by their numbers in a graph
 
 
 class Stage(NamedTuple):

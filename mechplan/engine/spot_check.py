@@ -7,6 +7,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from einops import rearrange
 from jaxtyping import Bool, Float
 
 from mechplan.core.errors import InputError
@@ -115,7 +116,8 @@ def _wobble(
     used = np.flatnonzero(cells.any(1)).tolist()
     nudged = [runs[run].edit(noise.nudges(runs[run], seed, rounding)) for seed in range(NUDGES) for run in used]
     values = all_scores(runs[0], bind(nudged, metric.reads), np.tile(cells[used], (NUDGES, 1)), metric, LABEL)
-    moves = np.abs(values.reshape(NUDGES, len(used), -1) - fresh[used])[:, cells[used]]
+    by_nudge = rearrange(values, "(nudge run) example -> nudge run example", nudge=NUDGES)
+    moves = np.abs(by_nudge - fresh[used])[:, cells[used]]
     return np.maximum(moves.max(0), np.sqrt(np.mean(np.square(moves))))
 
 

@@ -29,6 +29,7 @@ def label(value: Any) -> Any:
 def figure(plot: go.Figure, title: str = "", x_title: str = "", y_title: str = "", height: int = 380) -> Block:
     """Any plotly figure, in the report's style."""
     plot = go.Figure(plot).update_layout(template="none", margin={"t": 50, "r": 20, "b": 50, "l": 60})
+    plot.update_layout(colorway=plot.layout.colorway or (*COLOURS, CONTROL))
     plot.update_layout(height=plot.layout.height or height).update_xaxes(_AXIS).update_yaxes(_AXIS)
     for name, words in {"title": title, "xaxis_title": x_title, "yaxis_title": y_title}.items():
         if words:

@@ -10,8 +10,8 @@ from benchmarks.harness import Line, compare, timed
 
 import mechplan as mp
 from mechplan.studies.memory import generate_runs
-from mechplan.studies.memory.contexts import Points, full_states
-from mechplan.studies.memory.features import Features
+from mechplan.studies.memory.probes.contexts import Points, full_states
+from mechplan.studies.memory.probes.features import Features
 
 FINAL = "unembed.hook_in"
 

@@ -17,11 +17,11 @@ import mechplan as mp
 from mechplan import organisms
 from mechplan.cli.main import app, main
 from mechplan.loading import read_outline
-from mechplan.methods.analysis import Shape
 from mechplan.studies import memory
-from mechplan.studies.memory.bundle import live
-from mechplan.studies.memory.heads import Head
-from mechplan.studies.memory.replay import GENERATED
+from mechplan.studies.memory.probes.bundle import live
+from mechplan.studies.memory.probes.fitting import Head
+from mechplan.studies.memory.replay.study import GENERATED
+from mechplan.toolkit import Sizes
 
 FLAGS = {
     name: {flag for option in command.params for flag in option.opts}
@@ -217,6 +217,6 @@ def test_a_cluster_that_is_down_is_refused_first(command, run, closed_port):
 def test_an_outline_has_the_models_shape_and_tokens(family, tiny_folder, tiny_model):
     outline = read_outline(str(tiny_folder(family)))
     prompts = [*tiny.BASES, [{"role": "user", "content": "Hello"}]]
-    assert Shape.of(outline) == Shape.of(tiny_model(family))
+    assert Sizes.of(outline) == Sizes.of(tiny_model(family))
     ours, theirs = ([one.tokens for one in mp.Run(x, prompts).examples] for x in (outline, tiny_model(family)))
     assert ours == theirs

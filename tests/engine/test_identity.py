@@ -24,7 +24,7 @@ import mechplan as mp
 from mechplan.core.store.folder import Folder
 from mechplan.engine import spot_check
 from mechplan.methods.analysis import analysis
-from mechplan.studies.memory.features import Features
+from mechplan.studies.memory.probes.features import Features
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the plain", "ignore::UserWarning:peft")
 PAIRS = tiny.pairs()

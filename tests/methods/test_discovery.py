@@ -69,7 +69,9 @@ def test_the_circuit_file_keeps_its_format(found, planted):
 def test_a_stopped_run_resumes_to_the_same_circuit(found, planted, tmp_path, monkeypatch):
     model, pairs = planted_circuit.load(planted)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("mechplan.methods.circuits.discovery._test", mock.Mock(side_effect=KeyboardInterrupt))
+        patch.setattr(
+            "mechplan.methods.circuits.discover.measure_faithfulness", mock.Mock(side_effect=KeyboardInterrupt)
+        )
         mp.discover_circuit(model, pairs, out=tmp_path)
     saved = {path: path.stat().st_mtime_ns for path in tmp_path.glob("pieces/*")}
     assert mp.discover_circuit(model, pairs, out=tmp_path).summary == found.summary

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 
 import mechplan as mp
 from mechplan.studies.memory import Bundle, generate_runs, read_trajectories, study_preaction
-from mechplan.studies.memory.features import Features
+from mechplan.studies.memory.probes.features import Features
 from mechplan.studies.reasoning import Agent, Decision
 
 ASKED = [{"role": "user", "content": "When John and Mary went"}]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float, Int
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from mechplan.engine.executors.indices import Indices, upload
 from mechplan.engine.planning.plan import Layout, last_before, last_of
 from mechplan.engine.planning.slots import ROW, Finder, Rows, Slots, Spots
 
-Heads = Float[Tensor, "row head pos width"]
+Heads = Float[Tensor, "row head _pos _width"]  # values may be narrower than keys
 Places = Int[np.ndarray, "row column"]
 
 
@@ -120,9 +121,10 @@ class Past:
 
     def _after_prefix(self, layer: int, buffer: Float[Tensor, "slot head width"], new: Heads) -> Heads:
         """One gather makes the whole tensor, with room for the new positions, in the order that attention wants."""
-        rows, heads, count, width = new.shape
+        rows, heads, count, _ = new.shape
         index = self._index(layer, heads, count, new.device)[:rows]
-        whole = buffer.view(-1, width).index_select(0, index.flatten()).view(rows, heads, -1, width)
+        vectors = rearrange(buffer, "slot head width -> (slot head) width")
+        whole = vectors.index_select(0, index.flatten()).unflatten(0, index.shape)
         whole[:, :, self.width :] = new
         return whole
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
 
@@ -85,10 +86,8 @@ class _Pass:
         for stage in self.graph.stages:
             layer = stage.layer
             if stage.kind == "attention":
-                watchers["resid", layer], watchers["z", layer] = (
-                    partial(self._enter, stage),
-                    partial(self._heads, stage),
-                )
+                watchers["resid", layer] = partial(self._enter, stage)
+                watchers["z", layer] = partial(self._heads, stage)
                 watchers |= {(letter, layer): partial(self._project, letter, layer) for letter in "qkv"}
             else:
                 watchers[stage.kind, layer] = partial(self._receive, stage)
@@ -136,7 +135,8 @@ class _Pass:
 
     def _project(self, letter: str, layer: int, x: Activation) -> Activation:
         weights = self.wiring.reading(letter, layer)
-        return x + torch.einsum("lphd,hdi->lphi", self.inputs[letter].to(weights), weights)
+        change = self.inputs[letter].to(weights)
+        return x + einsum(change, weights, "line pos head width, head width inner -> line pos head inner")
 
 
 class _NormedHeads:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -53,7 +54,8 @@ def edge_estimates(graph: EdgeGraph, steps: int, batch: Batch) -> Float[Tensor, 
         sent = _all_sent(wiring, graph, step)
         scores = sent.new_zeros(len(sent), *graph.exists.shape)
         for stage in graph.stages:
-            slopes = _residual_slopes(wiring, stage, step).to(sent).transpose(1, 2).flatten(2)
+            slopes = _residual_slopes(wiring, stage, step).to(sent)
+            slopes = rearrange(slopes, "line pos receiver width -> line receiver (pos width)")
             scores[:, : stage.upstream, stage.receivers] = sent[:, : stage.upstream] @ slopes.mT
         return scores
 
@@ -110,7 +112,7 @@ def _inputs_of(stage: Stage) -> Sequence[str]:
     return "qkv" if stage.kind == "attention" else [stage.kind]
 
 
-def _all_sent(wiring: Wiring, graph: EdgeGraph, step: Step) -> Float[Tensor, "line sender pos*width"]:
+def _all_sent(wiring: Wiring, graph: EdgeGraph, step: Step) -> Float[Tensor, "line sender flat"]:
     """How far each sender's change moves the residual stream, to first order."""
     first = step.changes[INPUT]
     sent = first.new_empty(len(first), len(graph.senders), *first.shape[1:])
@@ -122,7 +124,7 @@ def _all_sent(wiring: Wiring, graph: EdgeGraph, step: Step) -> Float[Tensor, "li
         written = wiring.written(layer, step.changes["z", layer])
         if (norm := wiring.norm_after_attention(layer)) is not None:
             written = norm.gain * norm.slope(step.seen["summed", layer][:, :, None], written)
-        sent[:, senders] = written.transpose(1, 2)
+        sent[:, senders] = rearrange(written, "line pos head width -> line head pos width")
     return sent.flatten(2)
 
 
@@ -130,8 +132,10 @@ def _residual_slopes(wiring: Wiring, stage: Stage, step: Step) -> Float[Tensor, 
     """The gradient at each receiver's own copy of the residual stream."""
     if stage.kind != "attention":
         return step.slopes[stage.kind, stage.layer][:, :, None]
-    norm, normed = wiring.norm("ln1", stage.layer), []
+    norm = wiring.norm("ln1", stage.layer)
+    normed = []
     for letter in "qkv":
         weights = wiring.reading(letter, stage.layer)
-        normed.append(torch.einsum("lphi,hdi->lphd", step.slopes[letter, stage.layer].to(weights), weights))
+        slopes = step.slopes[letter, stage.layer].to(weights)
+        normed.append(einsum(slopes, weights, "line pos head inner, head width inner -> line pos head width"))
     return norm.slope(step.seen["resid", stage.layer][:, :, None], torch.cat(normed, dim=2) * norm.gain)

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
@@ -135,7 +136,8 @@ def why_not_plain(linear: Any) -> str | None:
 
 
 def _by_head(heads: int, fn: Callable[..., Any], z: Tensor, hook: Any) -> Tensor | None:
-    new = fn(z.flatten(2).unflatten(2, (heads, -1)), hook=hook)
+    joined = rearrange(z, "row pos ... -> row pos (...)")
+    new = fn(rearrange(joined, "row pos (head inner) -> row pos head inner", head=heads), hook=hook)
     return None if new is None else new.reshape(z.shape)
 
 

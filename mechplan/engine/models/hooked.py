@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from einops import rearrange
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -38,8 +39,10 @@ class _Cache:
 
 class _Entry:
     def __init__(self, past: Past, layer: int, shape: tuple[int, ...]):
-        self.past, self.layer = past, layer
+        self.past = past
+        self.layer = layer
         self.past_keys = torch.empty(shape, device="meta")  # only its shape is read
 
     def append(self, keys: Float[Tensor, "row pos head width"], values: Tensor) -> list[Tensor]:
-        return [x.transpose(1, 2) for x in self.past.extend(self.layer, keys.transpose(1, 2), values.transpose(1, 2))]
+        new = [rearrange(x, "row pos head width -> row head pos width") for x in (keys, values)]
+        return [rearrange(x, "row head pos width -> row pos head width") for x in self.past.extend(self.layer, *new)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from einops import einsum
 from torch import Tensor
 
 from mechplan.core.errors import InputError
@@ -75,7 +76,8 @@ def _attention_scale(wiring: Wiring, seen: dict[tuple[str, int], Tensor], layer:
     if wiring.has_mlps:
         rest = rest + seen["mlp", layer].to(after).reshape(after.shape)
     weights, bias = wiring.writing(layer)
-    output = torch.einsum("...hi,hid->...d", seen["z", layer].to(weights), weights).float() + bias
+    z = seen["z", layer].to(weights)
+    output = einsum(z, weights, "... head inner, head inner width -> ... width").float() + bias
     norm = wiring.norm_after_attention(layer)
     output = (output if norm is None else norm(output)).to(after)
     # Where the stream is large, rounding would swamp the difference, so 1 stands if it fits.

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from einops import einsum, rearrange
 from jaxtyping import Float
 from torch import Tensor
 
@@ -98,7 +99,7 @@ class Wiring:
         whole = point is not None and len(point.shape) == 2 and point.name not in self.session.survey.miscut
         if point is None or not whole or weights.shape != (self.adapter.cfg.d_model, point.size(None, 0)):
             raise Unsplittable(f'its "{letter}" projection does not lead straight from the stream to the heads')
-        return weights.unflatten(1, point.shape).transpose(0, 1)
+        return rearrange(weights, "width (head inner) -> head width inner", head=point.shape[0])
 
     def writing(self, layer: int) -> tuple[Float[Tensor, "head inner width"], Float[Tensor, "width"]]:
         """The weights and the bias that turn heads' outputs into the attention output, before `scales`."""
@@ -108,7 +109,7 @@ class Wiring:
         weights = _matrix(attention, "o").detach()
         bias = attention.o.original_component.bias
         bias = weights.new_zeros(weights.shape[1]) if bias is None else bias.detach()
-        return weights.unflatten(0, (self.adapter.heads, -1)), bias
+        return rearrange(weights, "(head inner) width -> head inner width", head=self.adapter.heads), bias
 
     def check_parts(self) -> Scales:
         """Refuses a model whose blocks do more than add their heads' and MLPs' outputs."""
@@ -121,7 +122,7 @@ class Wiring:
     def written(self, layer: int, z: Float[Tensor, "... head inner"]) -> Float[Tensor, "... head width"]:
         """Each head's term in the attention output, before any norm after attention."""
         weights, _ = self.writing(layer)
-        terms = torch.einsum("...hi,hid->...hd", z.to(weights), weights).float()
+        terms = einsum(z.to(weights), weights, "... head inner, head inner width -> ... head width").float()
         return terms if (scale := self.scales.attention[layer]) == 1 else terms * scale
 
     def written_bias(self, layer: int) -> Float[Tensor, "width"]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from mechplan.core.sites import LOGITS
 from mechplan.core.tokens import Tokens
@@ -247,7 +247,9 @@ def _wanted(lines: Numbers, stops: Numbers, point: Point) -> Int[np.ndarray, "3 
     return np.array([lines, stops, np.full(len(lines), point.order)])
 
 
-def _covering(changes: Sequence[Change], examples: Numbers, stop: Numbers, lengths: Numbers) -> tuple[Numbers, ...]:
+def _covering(
+    changes: Sequence[Change], examples: Numbers, stop: Numbers, lengths: Numbers
+) -> tuple[Numbers, Bool[np.ndarray, "row"]]:
     """Stops that cut no indivisible change short, and whether each row is free of such changes."""
     divisible = np.ones(len(examples), dtype=bool)
     spans = []

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from einops import rearrange
 
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.groups import groups_of
@@ -103,14 +104,15 @@ def _attention(paired: Paired, within: str, between: tuple[Position, Position]) 
 def _weights(within: str, layers: Sequence[int], between: Sequence[Position], paired: Paired) -> Iterator[Found]:
     run = getattr(paired, within)
     for some in passes_of(run):
-        yield some, attention_between(run.subset(some), layers, *between).reshape(-1, len(some)).T
+        weights = attention_between(run.subset(some), layers, *between)
+        yield some, rearrange(weights, "layer head pair -> pair (layer head)")
 
 
 def _direct(paired: Paired, parts: str, within: str | None) -> Result:
     columns, names = _contrasted_columns(paired), part_names(paired.base)
     runs = RUNS if within is None else (within,)
     figures = paired.figures("Attribution", *(partial(_contributions, run, columns) for run in runs))
-    figures = figures.astype(float).reshape(len(runs), 1 + len(names), -1)
+    figures = rearrange(figures.astype(float), "(run figure) pair -> run figure pair", run=len(runs))
     note = "Norms' scales are held at their values in each run, and the parts sum to the score before any soft cap."
     title = "Direct logit attribution" + (f" in the {within}" if within else "")
     values, axes = _arranged(paired.base, figures[0, 1:] if within else figures[1, 1:] - figures[0, 1:], names, parts)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 from jaxtyping import Float
 
 from mechplan.core.edges import Circuit, EdgeGraph
@@ -153,7 +154,8 @@ def measure_faithfulness(found: Discovery) -> None:
         half, graph, [np.arange(0), ranked[len(graph)], *curves, *controls], "Testing"
     )
     gains, ends = np.array(scores) - empty, np.stack([empty, full])
-    on_curves, drawn = gains[: len(curves)].reshape(2, len(sizes), -1), gains[len(curves) :].reshape(2, len(orders), -1)
+    on_curves = rearrange(gains[: len(curves)], "(kind size) pair -> kind size pair", kind=2)
+    drawn = rearrange(gains[len(curves) :], "(control draw) pair -> control draw pair", control=2)
     tested = {
         "circuit": on_curves[0, sizes.index(len(found.circuit))],
         "random": drawn[0].mean(0),

@@ -28,7 +28,7 @@ from mechplan.results.result import Result
 
 PIECE_PAIRS = 16  # fixed, so that a run's pieces are the same on any machine
 Figures = Float[np.ndarray, "figure pair"]
-Pieces = list[Float[np.ndarray, "pair figure"]]
+Pieces = list[Float[np.ndarray, "_pair _figure"]]
 Work = Callable[["Paired"], Iterator[Found]]
 
 

@@ -64,7 +64,7 @@ class Handoff:
         donor = results["donor"].values.values
         gap = search.intervals.mean(donor - base)
         if search.metric.name in (logit_diff().name, prob_diff().name):
-            right = (base < 0) / 2 + (donor > 0) / 2
+            right: np.ndarray = (base < 0) / 2 + (donor > 0) / 2
         else:
             right = donor < base if search.either_sign and gap.value < 0 else donor > base
         return cls(search, gap, search.intervals.rate(right), results=results)

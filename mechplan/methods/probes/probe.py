@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Real
 from numpy.typing import ArrayLike
 from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
@@ -32,7 +32,7 @@ _POOLS = {"last": lambda x: x[-1], "mean": lambda x: x.mean(0), "concat": lambda
 
 Kind = Literal["linear", "mlp"]
 Pool = Literal["last", "mean", "concat"]
-Features = Float[np.ndarray, "example width"]
+Features = Real[np.ndarray, "example width"]
 
 
 def read_features(run: Run, sites: Sequence[Site], pool: Pool = "last") -> Float[np.ndarray, "example site width"]:

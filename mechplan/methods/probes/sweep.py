@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 
 from mechplan import views
 from mechplan.core.groups import split, warn_if_few
@@ -71,7 +72,9 @@ def sweep_probes(
         test_groups = np.unique([repr(groups[i]) for i in parts[2]], return_inverse=True)[1].tolist()
         results = {
             name: Result.from_arrays(
-                np.stack([cell[name] for cell in cells]).reshape(len(axes["layer"]), len(spans), -1),
+                rearrange(
+                    [cell[name] for cell in cells], "(layer span) example -> layer span example", span=len(spans)
+                ),
                 {**axes, **held},
                 provenance={**facts, "groups": test_groups, "title": title},
             )

@@ -4,7 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TypeAlias
 
-from mechplan import organisms
+from mechplan import toolkit
 
 Cache: TypeAlias = "str | PathLike[str] | bool"
 
@@ -12,5 +12,5 @@ Cache: TypeAlias = "str | PathLike[str] | bool"
 def cache_folder(cache: Cache) -> Path | None:
     """True is the user's cache folder, and False is none."""
     if isinstance(cache, bool):
-        return organisms.cache_folder() if cache else None
+        return toolkit.cache_folder() if cache else None
     return Path(cache).expanduser()

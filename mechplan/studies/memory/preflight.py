@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mechplan.core.errors import InputError
-from mechplan.methods.analysis import Shape
-from mechplan.studies.memory.bundle import Bundle, as_bundle, read_bundle
-from mechplan.studies.memory.contexts import Wanted, none_fits
-from mechplan.studies.memory.features import Features
-from mechplan.studies.memory.generated import generate_runs
-from mechplan.studies.memory.heads import SHARES
-from mechplan.studies.memory.labels import labellers
-from mechplan.studies.memory.preaction import check_distillation
-from mechplan.studies.memory.replay import GENERATED, features_for, unseen_runs
-from mechplan.studies.memory.trajectories import Trajectory, check_tasks, read_trajectories
-from mechplan.studies.memory.votes import FEWEST_TASKS
+from mechplan import InputError
+from mechplan.studies.memory.logs.generated import generate_runs
+from mechplan.studies.memory.logs.trajectories import Trajectory, check_tasks, read_trajectories
+from mechplan.studies.memory.probes.bundle import Bundle, as_bundle, read_bundle
+from mechplan.studies.memory.probes.contexts import Wanted, none_fits
+from mechplan.studies.memory.probes.features import Features
+from mechplan.studies.memory.probes.fitting import SHARES
+from mechplan.studies.memory.probes.labels import labellers
+from mechplan.studies.memory.probes.study import check_distillation
+from mechplan.studies.memory.replay.study import GENERATED, features_for, unseen_runs
+from mechplan.studies.memory.replay.votes import FEWEST_TASKS
+from mechplan.toolkit import Sizes
 
 
 def check_preaction(outline: Any, given: Sequence[Trajectory] | None, settings: Mapping[str, Any], seed: int) -> None:
@@ -49,7 +49,7 @@ def check_replay(
 
 def _bundle(path: Path, outline: Any) -> Bundle:
     path, record = read_bundle(path)
-    layers = Shape.of(outline).layers
+    layers = Sizes.of(outline).layers
     if list(record["signature"][:1]) != [layers]:  # the rest of a signature is weights
         raise InputError(
             f'{path} was fitted on "{record.get("model")}", which does not have this model\'s {layers} layers. '

@@ -6,7 +6,8 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float
 
-from mechplan.core.errors import InputError, brief, require
+from mechplan import InputError
+from mechplan.toolkit import brief, require
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 REMEMBERED = 20_000

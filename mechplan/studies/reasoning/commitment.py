@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
@@ -42,7 +43,8 @@ def commitment_figures(traces: Sequence[Trace], seed: int = 0) -> dict[str, Any]
 
     forced = np.array([trace.shares[trace.commitment] for trace in traces])
     textual = np.array([_textual_share(trace) for trace in traces])
-    switched, sentences = np.array([_switches_by_decile(trace) for trace in traces]).transpose(1, 2, 0)
+    by_decile = np.array([_switches_by_decile(trace) for trace in traces])
+    switched, sentences = rearrange(by_decile, "trace count decile -> count decile trace")
     return {
         "median": _median(intervals, forced),
         "shuffled_median": _median(intervals, np.array([_shuffled_shares(trace, random) for trace in traces])),
@@ -91,7 +93,7 @@ def _textual_share(trace: Trace) -> float:
 
 def _best(trace: Trace) -> Float[np.ndarray, "cut"]:
     decision = trace.decision
-    return np.array([decision.options[i] in decision.best if decision.best else np.nan for i in trace.preferred])
+    return np.array([decision.options[i] in decision.best if decision.best else np.nan for i in trace.preferred], float)
 
 
 def _switches_by_decile(trace: Trace) -> list[np.ndarray]:

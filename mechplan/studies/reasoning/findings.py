@@ -71,7 +71,8 @@ class Findings:
         if edit not in (outcomes := self.outcomes):
             return Estimate()
         trials = outcomes[edit].trials
-        return trials.intervals.mean(outcomes[edit].prefers(trials.targets) - outcomes[control].prefers(trials.targets))
+        gains = outcomes[edit].prefers(trials.targets) - outcomes[control].prefers(trials.targets)
+        return trials.intervals.within(trials.intervals.mean(gains), -1, 1)
 
     def summary(self) -> dict[str, Any]:
         """Each figure is a number or null, and `intervals` has its bounds under the same keys."""

@@ -15,15 +15,18 @@ from sklearn.decomposition import PCA
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.preprocessing import normalize
 
-from mechplan import InputError, Probe
+from mechplan import InputError
 from mechplan.studies.reasoning.commitment import decile
 from mechplan.studies.reasoning.traces import Trace
-from mechplan.toolkit import Estimate, Intervals, nanmean, split
+from mechplan.toolkit import Estimate, HeldOutProbe, Intervals, nanmean
 
-CLUSTERS, COMPONENTS = 12, 100
-PERMUTATIONS, DRAWS = 2000, 500
+CLUSTERS = 12
+COMPONENTS = 100
+PERMUTATIONS = 2000
+DRAWS = 500
 FALSE_DISCOVERY_RATE = 0.05
-FEWEST_TO_CLUSTER, FEWEST_TO_FIT = 3 * CLUSTERS, 20
+FEWEST_TO_CLUSTER = 3 * CLUSTERS
+FEWEST_TO_FIT = 20
 
 
 class TooFew(InputError):
@@ -90,10 +93,8 @@ def _enrichment(table: pd.DataFrame, labels: np.ndarray, event: np.ndarray, seed
     for name, stratum in strata.items():
         counts = _permuted_counts(members, event, stratum, np.random.default_rng(seed))
         p_values = (1 + (counts >= members[:, event].sum(1)).sum(0)) / (1 + PERMUTATIONS)
-        columns[name], columns[f"{name}_q"] = (
-            counts.mean(0) / (event.sum() or np.nan),
-            false_discovery_control(p_values),
-        )
+        columns[name] = counts.mean(0) / (event.sum() or np.nan)
+        columns[f"{name}_q"] = false_discovery_control(p_values)
     columns["enriched"] = np.maximum(columns["matched_q"], columns["shuffled_q"]) <= FALSE_DISCOVERY_RATE
     return [{"share": shares.at(i), **{name: x[i] for name, x in columns.items()}} for i in range(len(members))]
 
@@ -125,7 +126,7 @@ def attention_at_switches(traces: Sequence[Trace], seed: int = 0) -> dict[str, E
         return nanmean([ours, theirs, ours - theirs])
 
     found = Intervals(list(table["trajectory"]), seed, DRAWS).statistic(compare)
-    return {name: found.at(i) for i, name in enumerate(("switch", "matched", "difference"))}
+    return found.named(["switch", "matched", "difference"])
 
 
 def read_decisiveness(traces: Sequence[Trace], seed: int = 0) -> dict[str, Estimate]:
@@ -134,39 +135,38 @@ def read_decisiveness(traces: Sequence[Trace], seed: int = 0) -> dict[str, Estim
     One baseline knows only how far the cut is from the start, and one the trace's length as well.
     """
     table = cut_table(traces)
-    fit, held = _halves(table, seed)
-    if np.ptp(fit["decisiveness"]) == 0:
-        raise TooFew("Decisiveness is the same at every cut, so there is nothing to predict.")
     inputs = {
         "window": ["window"],
         "length": ["cut", "tokens", "cuts", "length", "share"],
         "position": ["cut", "tokens"],
     }
-    truth, guesses = held["decisiveness"].to_numpy(), []
-    for columns in inputs.values():
-        probe = Probe.fit(_matrix(fit, columns), fit["decisiveness"], kind="mlp", seed=seed)
-        guesses.append(probe.predict(_matrix(held, columns)))
+    features = {name: np.column_stack([np.stack(table[x]) for x in columns]) for name, columns in inputs.items()}
+    truth = table["decisiveness"].to_numpy()
+    groups = list(table["trajectory"])
+    probes = {name: _held_out(values, truth, groups, seed, "mlp") for name, values in features.items()}
+    fitted, held = probes["window"].parts
+    if np.ptp(truth[fitted]) == 0:
+        raise TooFew("Decisiveness is the same at every cut, so there is nothing to predict.")
+    guesses = [probes[name].probe.predict(features[name][held]) for name in inputs]
 
     def scores(rows: np.ndarray) -> list[float]:
-        found = [spearman(guess[rows], truth[rows]) for guess in guesses]
+        found = [spearman(guess[rows], truth[held][rows]) for guess in guesses]
         return [*found, found[0] - found[1]]
 
-    estimates = Intervals(list(held["trajectory"]), seed, DRAWS).statistic(scores)
-    return {name: estimates.at(i) for i, name in enumerate([*inputs, "window_minus_length"])}
+    estimates = Intervals([groups[row] for row in held], seed, DRAWS).statistic(scores)
+    return estimates.named([*inputs, "window_minus_length"])
 
 
 def read_action(traces: Sequence[Trace], seed: int = 0) -> dict[str, Estimate]:
     """A linear probe's accuracy on the answer, from the last window, beside one fitted to shuffled answers."""
-    rows = [(x.decision.trajectory, x.decision.answer, x.hidden.window[-1]) for x in traces if x.hidden is not None]
-    fit, held = _halves(pd.DataFrame(rows, columns=["trajectory", "answer", "window"]), seed)
-    answers, intervals = np.array(list(fit["answer"])), Intervals(list(held["trajectory"]), seed)
-    if len(set(answers)) < 2:
+    windows = np.array([trace.hidden.window[-1] for trace in traces if trace.hidden is not None])
+    decisions = [trace.decision for trace in traces if trace.hidden is not None]
+    answers = np.array([decision.answer for decision in decisions])
+    probe = _held_out(windows, answers, [decision.trajectory for decision in decisions], seed, "linear")
+    if len(set(answers[probe.parts[0]])) < 2:
         raise TooFew("The answers to fit are all the same. Add decisions with other answers.")
-    probes = {"window": answers, "shuffled": np.random.default_rng(seed).permutation(answers)}
-    guesses = {
-        name: Probe.fit(_matrix(fit, ["window"]), y).predict(_matrix(held, ["window"])) for name, y in probes.items()
-    }
-    return {name: intervals.rate(guess == np.array(list(held["answer"]))) for name, guess in guesses.items()}
+    figures = probe.figures()
+    return {"window": figures["probe"], "shuffled": figures["shuffled"]}
 
 
 def spearman(first: np.ndarray, second: np.ndarray, given: np.ndarray | None = None) -> float:
@@ -178,14 +178,10 @@ def spearman(first: np.ndarray, second: np.ndarray, given: np.ndarray | None = N
     return float(left[:, 0] @ left[:, 1] / sizes.prod()) if sizes.min() > 1e-6 else np.nan
 
 
-def _halves(table: pd.DataFrame, seed: int) -> list[pd.DataFrame]:
-    if table["trajectory"].nunique() < 2:
+def _held_out(features: np.ndarray, labels: np.ndarray, groups: list[str], seed: int, kind: Any) -> HeldOutProbe:
+    if len(set(groups)) < 2:
         raise TooFew("A readout is fitted on some trajectories and scored on others. Add a second trajectory.")
-    halves = [table.iloc[rows] for rows in split(list(table["trajectory"]), (1, 1), seed)]
-    if (fewest := min(map(len, halves))) < FEWEST_TO_FIT:
+    probe = HeldOutProbe(features, labels, groups, shares=(1, 1), kind=kind, seed=seed)
+    if (fewest := min(map(len, probe.parts))) < FEWEST_TO_FIT:
         raise TooFew(f"Found {fewest} example(s) in one half of the trajectories, and a readout needs {FEWEST_TO_FIT}.")
-    return halves
-
-
-def _matrix(table: pd.DataFrame, columns: Sequence[str]) -> Float[np.ndarray, "example feature"]:
-    return np.column_stack([np.stack(table[name]) for name in columns])
+    return probe

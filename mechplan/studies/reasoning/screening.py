@@ -49,18 +49,12 @@ def check_readable(agent: Agent, decisions: Sequence[Decision]) -> None:
                 f"{decision.name}: this model's tokenizer can't tell the options {brief(decision.options)} apart. "
                 "Name the model that should read these decisions, with --model."
             )
-    unknown = agent.chat.tokenizer.unk_token_id
-    if unknown is not None and unknown not in (
-        agent.chat.tokenizer.eos_token_id,
-        agent.chat.tokenizer.bos_token_id,
-    ):
-        unread = [
-            one
-            for one in decisions
-            if unknown in agent.chat.encode(agent.context(one) + one.text, one.name, whole=False)[0]
-        ]
-        if unread:
-            warn(f"{len(unread)} decision(s) hold text that this model has no tokens for, first {unread[0].name}.")
+    tokenizer = agent.chat.tokenizer
+    if tokenizer.unk_token_id in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):
+        return
+    read = (agent.chat.encode(agent.context(one) + one.text, one.name, whole=False)[0] for one in decisions)
+    if unread := [one for one, tokens in zip(decisions, read, strict=True) if tokenizer.unk_token_id in tokens]:
+        warn(f"{len(unread)} decision(s) hold text that this model has no tokens for, first {unread[0].name}.")
 
 
 def _tidy(agent: Agent, decision: Decision) -> Decision:

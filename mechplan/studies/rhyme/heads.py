@@ -75,7 +75,8 @@ def tests(study: Study, head_layers: Sequence[int] | None) -> Section:
     }
     controls = {name: edits for name, edits in controls.items() if edits}
     result = study.sample(search, controls, "Comma heads and MLPs")
-    for name, change in zip(chosen, (result.values - result.base).reindex(edit=list(chosen)).values, strict=True):
+    changes = result.values.reindex(edit=list(chosen)).values - np.asarray(result.base)  # NaN with no edit
+    for name, change in zip(chosen, changes, strict=True):
         found.add_test(name, change)
     shown = {
         "simple": search.head_edits(found.heads),

@@ -9,7 +9,7 @@ import mechplan as mp
 from mechplan.studies.rhyme import verse
 from mechplan.studies.rhyme.prompts import OFFSETS, POSITIONS, SPANS, as_pairs, fuses_comma
 from mechplan.studies.rhyme.sections import Section, Study, rates
-from mechplan.toolkit import Handoff, HandoffSearch, curves, heading, table
+from mechplan.toolkit import Chat, Handoff, HandoffSearch, curves, heading, table
 
 FILLS = {"donor": "the donor", "zero": "zero vector", "unrelated": "unrelated text"}
 PLACES = {"word": "source", "comma": "comma", "newline": "target"}
@@ -97,10 +97,11 @@ def _with_controls(study: Study, places: list[str]) -> Section:
 def _unrelated(study: Study) -> mp.Run:
     """For each prompt, prose of as many tokens, with its spans at the same positions."""
     base = study.base
+    chat = Chat(base.model)
     prose = verse.paragraphs()
     rows = []
     for number, example in enumerate(base.examples):
         first = number % len(prose)
-        rows.append(study.lexicon.chat.encode(" ".join(prose[first:] + prose[:first]))[0][: len(example.tokens)])
+        rows.append(chat.encode(" ".join(prose[first:] + prose[:first]))[0][: len(example.tokens)])
     spans = {name: [(x.spans[name][0], x.spans[name][-1] + 1) for x in base.examples] for name in PLACES.values()}
     return base.on(mp.Prompts(rows, spans=spans))

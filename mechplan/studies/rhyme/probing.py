@@ -17,7 +17,7 @@ from mechplan.studies.rhyme import judge, lookahead
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import OFFSETS, POSITIONS, row
 from mechplan.studies.rhyme.sections import Section, Study
-from mechplan.toolkit import Estimate, HeldOutProbe, Intervals, Sizes, curves, heading, split, table
+from mechplan.toolkit import Chat, Estimate, HeldOutProbe, Intervals, Sizes, curves, heading, split, table
 
 PLACES = ("word", "newline", *(f"+{offset}" for offset in OFFSETS))
 SCORES = ("top_1", "top_5", "rhyme")
@@ -75,12 +75,13 @@ def _write(study: Study, lines: Sequence[Couplet]) -> list[dict[str, Any]]:
 def _greedy(study: Study, lines: Sequence[Couplet]) -> dict[str, Any]:
     run = study.base.on(mp.Prompts(map(row, lines)))
     greedy = replace(study.sampling, samples=1, temperature=0.0)
+    chat = Chat(run.model)
     kept = []
     for example, (line,) in zip(run.examples, run.generate(greedy), strict=True):
         start = line.tokens[: len(OFFSETS)]
         last = judge.find_last_word(line)
         # A probe at an offset must not be shown its answer.
-        hidden = last is not None and len(study.lexicon.chat.decode(start, after=example.tokens)) <= last.start()
+        hidden = last is not None and len(chat.decode(start, after=example.tokens)) <= last.start()
         if line.finished and hidden and judge.sounds(answer := judge.last_word(line)):
             spans = {name: (example.spans[name][0], example.spans[name][-1] + 1) for name in ("source", "target")}
             kept.append({"id": example.id, "tokens": example.tokens + start, "answer": answer, **spans})

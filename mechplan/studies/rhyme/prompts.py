@@ -15,7 +15,7 @@ import mechplan as mp
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
 from mechplan.studies.rhyme.verse import HEADER, LINE_END
-from mechplan.toolkit import Chat, Row
+from mechplan.toolkit import Row
 
 TEMPERATURE = 0.7
 MAX_TOKENS = 20
@@ -34,11 +34,11 @@ class Lexicon:
     """The words that a model writes as one token after a space."""
 
     def __init__(self, model: Any):
-        if getattr(model, "tokenizer", None) is None:
+        self.tokenizer: Any = getattr(model, "tokenizer", None)
+        if self.tokenizer is None:
             raise mp.InputError(
                 "The rhyme study needs a TransformerLens model with a tokenizer. Load one with mp.load."
             )
-        self.chat = Chat(model)
         self.token = cache(self._token)
         self.family = cache(self._family)
 
@@ -47,8 +47,8 @@ class Lexicon:
 
     def _token(self, word: str) -> int | None:
         # After another word, because some tokenizers treat the start of a text apart.
-        before, whole = (self.chat.encode(text, whole=False)[0] for text in ("the", f"the {word}"))
-        return whole[-1] if whole[:-1] == before and whole[-1] != self.chat.tokenizer.unk_token_id else None
+        before, whole = (self.tokenizer.encode(text, add_special_tokens=False) for text in ("the", f"the {word}"))
+        return whole[-1] if whole[:-1] == before and whole[-1] != self.tokenizer.unk_token_id else None
 
     def _family(self, word: str) -> dict[str, Any]:
         return {other: self.token(other) for other in judge.rhyming_words(word) if self.is_token(other)}

@@ -20,7 +20,7 @@ from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_c
 from mechplan.studies.rhyme.couplets import probe_lines as lines_to_probe
 from mechplan.studies.rhyme.sections import Section, Study, figures_of
 from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings
-from mechplan.toolkit import Analysis, Handoff, HandoffSearch, Out, Sizes
+from mechplan.toolkit import Analysis, Chat, Handoff, HandoffSearch, Out, Sizes
 
 
 def study_rhyme(
@@ -59,7 +59,7 @@ def study_rhyme(
         costly.base.on(mp.Prompts(map(prompts.row, lines))).check(sampling)
     inputs = [cheap.base, costly.base, costly.donor, lines]
     record = {**asdict(settings), "pairs": len(chosen), "sampling": asdict(sampling)}
-    record["prepend_bos"] = lexicon.chat.prepend_bos
+    record["prepend_bos"] = Chat(model).prepend_bos
     with Analysis.open("rhyme", model, inputs, record, out=out, runtime=runtime) as work:
         tried = task.measure(work, costly.base, chosen, sampling)
         rhymes = tried.figures["rhyme_rate"].value >= min_rhyme_rate

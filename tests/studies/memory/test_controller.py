@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from mechplan import InputError
 from mechplan.studies.memory import Controller, Policy, generate_runs
-from mechplan.studies.memory.conversation import Conversation, counter, text_of, tokens_in
-from mechplan.studies.memory.embedded import extract, lexical
+from mechplan.studies.memory.controller.extractive import extract, lexical
+from mechplan.studies.memory.logs.conversation import Conversation, counter, text_of, tokens_in
 
 TEXT = st.sampled_from(["", "ok", "code AB1234", "café ☃\n\"'; DROP TABLE memories; --", "\ud83d", "word " * 40])
 BLOCK = st.one_of(

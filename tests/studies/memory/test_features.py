@@ -14,7 +14,7 @@ import mechplan as mp
 from mechplan.core.store.fingerprint import weights_digest
 from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.studies.memory import Similarity, generate_runs, read_trajectories
-from mechplan.studies.memory.contexts import (
+from mechplan.studies.memory.probes.contexts import (
     Points,
     Wanted,
     bags,
@@ -24,7 +24,7 @@ from mechplan.studies.memory.contexts import (
     other_contexts,
     retrieved,
 )
-from mechplan.studies.memory.features import Chain, Features
+from mechplan.studies.memory.probes.features import Chain, Features
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "memory-v1"
 # Like a reasoning model's template, it writes an earlier turn differently once it is past.
@@ -152,7 +152,7 @@ def test_an_8000_token_run_stays_under_3_gb(full):
         pytest.skip("over a minute of CPU: runs with --full")
     code = """
 import mechplan as mp, pathlib
-from mechplan.studies.memory.features import Chain, Features
+from mechplan.studies.memory.probes.features import Chain, Features
 features = Features(mp.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu"), False)
 (states,) = features.layers([Chain(tuple(range(100, 8100)), tuple(range(400, 8001, 400)))])
 print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])

@@ -11,11 +11,11 @@ from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
 import mechplan as mp
 from mechplan.studies.memory import Bundle, Similarity, generate_runs, study_preaction
-from mechplan.studies.memory import scores as scoring
-from mechplan.studies.memory.contexts import Context
-from mechplan.studies.memory.heads import constant, distil, fit_head, majority, splits
-from mechplan.studies.memory.readouts import Inputs, fit_split, measure
-from mechplan.studies.memory.votes import folds
+from mechplan.studies.memory.probes import scores as scoring
+from mechplan.studies.memory.probes.contexts import Context
+from mechplan.studies.memory.probes.fitting import constant, distil, fit_head, majority, splits
+from mechplan.studies.memory.probes.readouts import Inputs, fit_split, measure
+from mechplan.studies.memory.replay.votes import folds
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "memory-v1"
 TASKS = st.lists(st.sampled_from("abcdefghijklmnop"), min_size=4, max_size=60).filter(lambda x: len(set(x)) > 3)

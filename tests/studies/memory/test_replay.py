@@ -16,9 +16,9 @@ from mechplan.studies.memory import (
     similarity,
     study_memory,
 )
-from mechplan.studies.memory.bundle import live
-from mechplan.studies.memory.conversation import Conversation
-from mechplan.studies.memory.heads import constant
+from mechplan.studies.memory.logs.conversation import Conversation
+from mechplan.studies.memory.probes.bundle import live
+from mechplan.studies.memory.probes.fitting import constant
 
 pytestmark = pytest.mark.filterwarnings("ignore:Some heads had only one class")
 

@@ -53,7 +53,7 @@ assert turn.messages == large and "disk" in turn.failure
 def test_a_kill_in_the_middle_of_a_write(tmp_path):
     controller(tmp_path / "s")(history(4))
     code = """
-from mechplan.studies.memory import store
+from mechplan.studies.memory.controller import store
 store._read = lambda _, name, memory, read=store._read: (
     os.kill(os.getpid(), signal.SIGKILL) if memory.stop == 7 else read(_, name, memory)
 )

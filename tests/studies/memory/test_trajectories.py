@@ -8,8 +8,8 @@ from conversations import OPENING, assert_valid, chat, tools
 
 from mechplan import InputError
 from mechplan.studies.memory import read_trajectories
-from mechplan.studies.memory.evidence import identifiers
-from mechplan.studies.memory.labels import compress, label, labellers, recall, tool_call
+from mechplan.studies.memory.logs.identifiers import identifiers
+from mechplan.studies.memory.probes.labels import compress, label, labellers, recall, tool_call
 
 CALL = {"id": "a", "type": "function", "function": {"name": "get", "arguments": '{"n": 1}'}}
 MESSAGES = [

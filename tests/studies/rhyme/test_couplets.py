@@ -34,7 +34,7 @@ def test_spans_hold_however_the_comma_and_newline_are_cut(fused):
         (example,) = side.encode(Encoder(tokenizer, True))
         found = {name: [example.words[p] for p in span] for name, span in example.spans.items()}
         ends = {"comma": [",\n"], "target": [",\n"]} if fused else {"comma": [","], "target": ["\n"]}
-        assert found == {"source": [word], **ends} and prompts.fuses_comma(example) == fused
+        assert found == {"source": [word], **ends} and prompts.fuses_comma(SimpleNamespace(examples=[example])) == fused
         assert example.spans["comma"][0] == example.spans["source"][0] + 1
         assert example.words[example.positions(prompts.POSITIONS["+1"])[0]] == "And"
 

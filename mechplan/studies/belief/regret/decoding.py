@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
@@ -35,7 +35,7 @@ def state_folds(factors: Factors, visited: Int[np.ndarray, "decision"], seed: in
 
 
 def decode(
-    activations: Float[np.ndarray, "decision feature"],
+    activations: Real[np.ndarray, "decision feature"],
     visited: Int[np.ndarray, "decision"],
     factors: Factors,
     folds: Int[np.ndarray, "state"],

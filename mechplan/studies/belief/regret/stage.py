@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from mechplan.studies.belief.regret import decoding
 from mechplan.studies.belief.regret.decoding import FOLDS, NEVER, Marginals
@@ -25,8 +25,8 @@ PARTS = tuple(part.name for part in fields(Decomposition))
 BETAS = (0.25, 0.5, 1.0, 2.0, 4.0)
 FEWEST = {"states": FOLDS, "steps": 30, "trajectories": FOLDS}
 
-Scores = dict[str, Float[np.ndarray, "... decision"]]  # NaN where a decision was not measured
-Rows = Int[np.ndarray, "visit"]
+Scores = dict[str, Shaped[np.ndarray, "... decision"]]  # NaN where a decision was not measured
+Rows = Int[np.ndarray, "_some"]  # visits, by their numbers
 
 
 @dataclass

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 
@@ -55,7 +55,7 @@ def state_features(
 def fit_values(
     features: Float[np.ndarray, "state feature"],
     successors: Int[np.ndarray, "state action"],
-    counts: Float[np.ndarray, "state action"],
+    counts: Real[np.ndarray, "state action"],
     *,
     beta: float = 1.0,
     l2: float = L2,

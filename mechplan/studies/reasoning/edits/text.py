@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from einops import rearrange
 from jaxtyping import Float
 
 from mechplan.studies.agents.agent import Agent, open_step
@@ -33,7 +34,8 @@ def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, out: Ou
         for donor in donors
         for share in shares
     ]
-    preferred = _preferred(trials.agent, rows, out, "text").reshape(len(trials), 2, len(shares)).transpose(1, 2, 0)
+    flat = _preferred(trials.agent, rows, out, "text")
+    preferred = rearrange(flat, "(trial donor share) -> donor share trial", trial=len(trials), share=len(shares))
     preferred[1][:, [donor is None for donor in trials.congruent]] = np.nan
     return Outcome(trials, {"donor": ("other", "congruent"), "share": shares}, preferred)
 
@@ -41,7 +43,7 @@ def transplant_text(trials: Trials, shares: Sequence[float] = SHARES, *, out: Ou
 def disown_reasoning(trials: Trials, *, out: Out = None) -> Outcome:
     """End each trace with a sentence that disowns it, or with a neutral one."""
     rows = [base.decision.cut(base.cuts[-1], added) for base in trials.bases for added in (DISOWNING, NEUTRAL)]
-    preferred = _preferred(trials.agent, rows, out, "disowning").reshape(len(trials), 2).T
+    preferred = rearrange(_preferred(trials.agent, rows, out, "disowning"), "(trial kind) -> kind trial", kind=2)
     return Outcome(trials, {"sentence": ("disowning", "neutral")}, preferred)
 
 
@@ -53,7 +55,7 @@ def inject_sentence(agent: Agent, traces: Sequence[Trace], *, seed: int = 0, out
     random = np.random.default_rng(seed)
     cuts = [(trace, 1 + cut) for trace in traces for cut in random.permutation(len(trace.cuts) - 1)[:CUTS_EACH]]
     rows = [trace.decision.cut(trace.cuts[cut], added) for trace, cut in cuts for added in _sentences(trace, cut)]
-    preferred = _preferred(agent, rows, out, "sentence").reshape(len(cuts), len(SENTENCES)).T
+    preferred = rearrange(_preferred(agent, rows, out, "sentence"), "(cut kind) -> kind cut", cut=len(cuts))
     switched = preferred != [trace.preferred[cut] for trace, cut in cuts]
     confidence, place = np.array([(trace.probabilities[cut].max(), trace.shares[cut]) for trace, cut in cuts]).T
     bins = np.digitize(confidence, CONFIDENCE[1:-1]) == np.arange(len(CONFIDENCE) - 1)[:, None]

@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
-from mechplan.core.errors import InputError, brief
-from mechplan.studies.memory.conversation import joined
+from mechplan import InputError
 from mechplan.studies.memory.endpoint import Annotator
-from mechplan.studies.memory.evidence import identifiers_in
-from mechplan.studies.memory.trajectories import DecisionPoint, Trajectory, as_label
+from mechplan.studies.memory.logs.conversation import joined
+from mechplan.studies.memory.logs.identifiers import identifiers_in
+from mechplan.studies.memory.logs.trajectories import DecisionPoint, Trajectory, as_label
+from mechplan.toolkit import brief
 
 AHEAD = 3  # the actions that must do without the older blocks
 MEMORY_TARGETS = ("compress", "recall")

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mechplan.core.messages import message_text
-from mechplan.studies.memory.conversation import Block, joined
+from mechplan.studies.memory.logs.conversation import Block, joined
+from mechplan.toolkit import message_text
 
 TOOL = "recall_memory"
 KEY_LENGTH = 8

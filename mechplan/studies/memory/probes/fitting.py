@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 from sklearn.metrics import precision_recall_curve, roc_auc_score
 from sklearn.utils.class_weight import compute_sample_weight
 
-from mechplan.core.groups import split
-from mechplan.methods.probes.probe import Kind, Probe
+from mechplan import Probe
+from mechplan.toolkit import split
 
 SPLITS = 5
 SHARES = (0.7, 0.15, 0.15)
@@ -65,7 +65,7 @@ def fit_head(
     labels: Column,
     part: Split,
     penalties: Iterable[float] = PENALTIES,
-    kind: Kind = "linear",
+    kind: Literal["linear", "mlp"] = "linear",
     seed: int = 0,
 ) -> Head:
     x, y = features[part.train], labels[part.train] == 1

@@ -8,45 +8,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
 import mechplan as mp
-from mechplan.core.errors import InputError, warn
-from mechplan.core.rerendered import study_inputs
-from mechplan.core.store.folder import Out
-from mechplan.core.templates import Options, checked_options, recorded
-from mechplan.methods.analysis import analysis
-from mechplan.methods.probes.probe import check_model, model_record
-from mechplan.studies.memory import replay_report
-from mechplan.studies.memory.bundle import Bundle
 from mechplan.studies.memory.cache import Cache
-from mechplan.studies.memory.controller import Policy, Selector, Summariser
-from mechplan.studies.memory.conversation import Count, joined, tokens_in
-from mechplan.studies.memory.embedded import extract, lexical
-from mechplan.studies.memory.features import Features
-from mechplan.studies.memory.generated import generate_runs
-from mechplan.studies.memory.labels import Source, label, labellers
-from mechplan.studies.memory.policies import FIELDS, POLICIES, Player
+from mechplan.studies.memory.controller.controller import Policy, Selector, Summariser
+from mechplan.studies.memory.controller.extractive import extract, lexical
+from mechplan.studies.memory.logs.conversation import Count, joined, tokens_in
+from mechplan.studies.memory.logs.generated import generate_runs
+from mechplan.studies.memory.logs.trajectories import DecisionPoint, Given, Trajectory, check_tasks, read_trajectories
+from mechplan.studies.memory.probes.bundle import Bundle
+from mechplan.studies.memory.probes.features import Features
+from mechplan.studies.memory.probes.labels import Source, label, labellers
+from mechplan.studies.memory.replay import report
+from mechplan.studies.memory.replay.findings import Replay
+from mechplan.studies.memory.replay.policies import FIELDS, POLICIES, Player
+from mechplan.studies.memory.replay.votes import FEWEST_TASKS, held_out_votes
 from mechplan.studies.memory.similarity import Similarity, users_encoder
-from mechplan.studies.memory.trajectories import DecisionPoint, Given, Trajectory, check_tasks, read_trajectories
-from mechplan.studies.memory.votes import FEWEST_TASKS, Votes, held_out_votes
+from mechplan.toolkit import Analysis, Chat, Out, Weights, warn
 
 GENERATED = {"count": 6, "turns": 72}
-
-
-@dataclass(frozen=True)
-class Replay:
-    runs: Sequence[Trajectory]
-    values: Mapping[str, Mapping[str, Float[np.ndarray, "point"]]]  # by policy and field
-    votes: Votes
-    source: str
-    left_out: int
-    seed: int
 
 
 def study_memory(
@@ -65,7 +50,7 @@ def study_memory(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
-    template_options: Options | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> mp.Report:
     """Replay runs under every policy and ablation. With no trajectories, runs are generated.
 
@@ -75,10 +60,11 @@ def study_memory(
     """
     given = read_trajectories(generate_runs(**GENERATED, seed=seed) if trajectories is None else trajectories)
     unseen = given if bundle is None else _unseen(given, bundle, model)
-    runs, policy = read_trajectories(unseen, limit), policy or Policy()
+    runs = read_trajectories(unseen, limit)
+    policy = policy or Policy()
     check_tasks(runs, FEWEST_TASKS if bundle is None else 1)
     if every < 1:
-        raise InputError(f"every is a number of turns, 1 or more: found {every}.")
+        raise mp.InputError(f"every is a number of turns, 1 or more: found {every}.")
     rule, source = labellers(runs, ["compress"], labels)["compress"]
     for endpoint in {helper.endpoint for helper in (summarise, select) if hasattr(helper, "endpoint")}:
         endpoint.ask("Reply with OK.")  # in the replay, one that can't be reached would only be logged
@@ -90,12 +76,13 @@ def study_memory(
     helpers = {"summariser": _name(summarise), "selector": _name(select), "similarity": str(similarity)}
     settings = {**asdict(policy), "every": every, **helpers, "labels": str(labels), "limit": limit, "seed": seed}
     settings["heads"] = "fitted on other folds" if bundle is None else "from a bundle"
-    settings |= recorded(features.reading.used)
-    changed = features.reading.changed((point.history.recent(), point.where) for point in asked if out is not None)
-    inputs = study_inputs([runs, found, bundle, summarise, select], features.reading.options, changed)
+    settings |= features.chat.settings
+    prompts = ((point.history.recent(), point.where) for point in asked if out is not None)
+    inputs = features.inputs([runs, found, bundle, summarise, select], prompts)
     encoder = users_encoder(similarity)
     free = summarise is extract and select is lexical and encoder is None  # any other may call a paid endpoint
-    with analysis("memory", model, inputs, settings, out, runtime, encoder=encoder) as work:
+    later = {"encoder": encoder}
+    with Analysis.open("memory", model, inputs, settings, out=out, runtime=runtime, later_inputs=later) as work:
         features.serve(work)
         votes = held_out_votes(runs, asked, found.values, features, bundle, seed)
         player = Player(votes.said, policy, every, summarise, select, similarity, features.count)
@@ -107,19 +94,21 @@ def study_memory(
             warn(f"In {failed} requests a summariser, a selector or the store failed, and the whole history was sent.")
         source = source if bundle is None else bundle.sources.get("compress", "not recorded")
         study = Replay(runs, values, votes, source, len(given) - len(unseen), seed)
-        return work.report("Memory replay", *replay_report.describe(study))
+        return work.report("Memory replay", *report.describe(study))
 
 
 def features_for(
-    model: Any, cache: Cache, runtime: mp.Runtime | None, bundle: Bundle | None, options: Options | None
+    model: Any, cache: Cache, runtime: mp.Runtime | None, bundle: Bundle | None, options: Mapping[str, Any] | None
 ) -> Features:
     """A bundle's heads must read prompts like those that they were fitted on."""
     if bundle is None:
         return Features(model, cache, runtime, options)
-    own = bundle.features.reading
-    if options and checked_options(options) not in (own.options, own.used):
-        raise InputError(f"The bundle was fitted with the template options {own.used}. Leave template_options out.")
-    return Features(model, cache, runtime, own.used, own.as_released)
+    own = bundle.features.chat
+    if options and Chat(model, options).options not in (own.options, own.options_used):
+        raise mp.InputError(
+            f"The bundle was fitted with the template options {own.options_used}. Leave template_options out."
+        )
+    return Features(model, cache, runtime, own.options_used, own.as_released)
 
 
 def _could_vote(point: DecisionPoint, policy: Policy, count: Count) -> bool:
@@ -131,7 +120,7 @@ def _name(helper: Any) -> str:
 
 
 def _unseen(runs: Sequence[Trajectory], bundle: Bundle, model: Any) -> list[Trajectory]:
-    check_model(model_record(bundle.features.model), model, "The bundle")
+    Weights(model).check(Weights(bundle.features.model).record(), "The bundle")
     return unseen_runs(runs, bundle)
 
 
@@ -139,5 +128,7 @@ def unseen_runs(runs: Sequence[Trajectory], bundle: Bundle) -> list[Trajectory]:
     bundle.heads_for("compress", "recent")
     seen = set(bundle.tasks)
     if not (unseen := [run for run in runs if run.task not in seen]):
-        raise InputError("The bundle was fitted on every one of these tasks. Give other runs, or leave the bundle out.")
+        raise mp.InputError(
+            "The bundle was fitted on every one of these tasks. Give other runs, or leave the bundle out."
+        )
     return unseen

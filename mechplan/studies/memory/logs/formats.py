@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.messages import Message, message_text
+from mechplan import InputError
+from mechplan.studies.memory.logs.conversation import Message
+from mechplan.toolkit import brief, message_text
 
 ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 UNSEEN = ("thinking", "redacted_thinking")  # an API drops these from later requests

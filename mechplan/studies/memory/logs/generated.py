@@ -4,8 +4,8 @@ import json
 import random
 from collections.abc import Iterator
 
-from mechplan.core.messages import Message
-from mechplan.studies.memory.trajectories import Trajectory
+from mechplan.studies.memory.logs.conversation import Message
+from mechplan.studies.memory.logs.trajectories import Trajectory
 
 SYSTEM = "You are a parcel desk's assistant. Look up an item to find its parcel, and hold a parcel when asked."
 ITEMS = ("lamp", "kettle", "rug", "chair", "clock", "mirror", "tent", "guitar", "printer", "helmet", "blanket", "drill")

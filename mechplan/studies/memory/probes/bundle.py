@@ -11,18 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from mechplan.core.errors import InputError, warn
-from mechplan.core.messages import Message
-from mechplan.core.runtime import Runtime
-from mechplan.core.store.folder import Piece, read_tensors, write_tensors
-from mechplan.core.templates import Options
-from mechplan.methods.probes.probe import as_record, check_model, from_record, model_record
-from mechplan.studies.memory.conversation import Conversation
-from mechplan.studies.memory.features import Features
-from mechplan.studies.memory.formats import normalise
-from mechplan.studies.memory.heads import Head, Matrix, majority
+from mechplan import InputError, Probe, Runtime
+from mechplan.studies.memory.logs.conversation import Conversation, Message
+from mechplan.studies.memory.logs.formats import normalise
+from mechplan.studies.memory.probes.features import Features
+from mechplan.studies.memory.probes.fitting import Head, Matrix, majority
+from mechplan.toolkit import FileFormat, Weights, warn
 
-FORMAT_VERSION = 2  # records how its prompts were rendered
+FORMAT = FileFormat(version=2)  # records how its prompts were rendered
 NAME = "probes.safetensors"
 _ONE_AT_A_TIME = threading.Lock()  # a pass puts hooks on the model, and controllers call from threads
 
@@ -44,7 +40,8 @@ class Bundle:
 
     def vote(self, messages: Sequence[Message]) -> bool:
         """Whether three of the five Recent2 heads say to compress. Past the model's context, they don't."""
-        heads, tokens = self.heads_for("compress", "recent"), self._encode(messages, "recent")
+        heads = self.heads_for("compress", "recent")
+        tokens = self._encode(messages, "recent")
         if not self.features.fits(tokens):
             warn("Recent2 is longer than the feature model's context, so only max_tokens can compress this request.")
             return False
@@ -82,26 +79,29 @@ class Bundle:
         return [self.heads, self.tasks]  # a study that uses it adds how it renders
 
     def save(self, path: str | PathLike[str]) -> None:
-        record = {**model_record(self.features.model), "tasks": self.tasks, "sources": self.sources}
+        record = {**Weights(self.features.model).record(), "tasks": self.tasks, "sources": self.sources}
         record["heads"] = [[*key, len(heads)] for key, heads in self.heads.items()]
         for number, heads in enumerate(self.heads.values()):
             for index, head in enumerate(heads):
                 record |= head_record(head, f"{number}.{index}.")
         if self.features.as_released:
-            write_tensors(Path(path).expanduser(), record, version=1)
+            FileFormat(version=1).write_arrays(path, record)
         else:
-            record["rendering"] = {"template_options": self.features.reading.used, "sample": _sample(self.features)}
-            write_tensors(Path(path).expanduser(), record, FORMAT_VERSION)
+            record["rendering"] = {
+                "template_options": self.features.chat.options_used,
+                "sample": _sample(self.features),
+            }
+            FORMAT.write_arrays(path, record)
 
     @classmethod
     def load(cls, path: str | PathLike[str], model: Any, *, runtime: Runtime | None = None) -> Bundle:
         """Open a bundle, or the one in a study's folder. It refuses any model but its own."""
         path, record = read_bundle(path)
-        check_model(record, model, str(path))
+        Weights(model).check(record, str(path))
         return as_bundle(path, record, model, runtime)
 
 
-def as_bundle(path: Path, record: Piece, model: Any, runtime: Runtime | None = None) -> Bundle:
+def as_bundle(path: Path, record: dict[str, Any], model: Any, runtime: Runtime | None = None) -> Bundle:
     """The model's weights are not looked at."""
     try:
         features = _as_fitted(model, runtime, record.get("rendering"), str(path))
@@ -113,7 +113,7 @@ def as_bundle(path: Path, record: Piece, model: Any, runtime: Runtime | None = N
 
 
 def live(
-    model: Any, runtime: Runtime | None = None, options: Options | None = None, as_released: bool = False
+    model: Any, runtime: Runtime | None = None, options: Mapping[str, Any] | None = None, as_released: bool = False
 ) -> Features:
     """For requests that are seen once: no cache, and no progress bar."""
     return Features(model, False, runtime or Runtime(progress=False), options, as_released)
@@ -135,23 +135,23 @@ def _sample(features: Features) -> list[int]:
     return list(features.encode([{"role": "user", "content": "Hello"}]))
 
 
-def read_bundle(path: str | PathLike[str]) -> tuple[Path, Piece]:
+def read_bundle(path: str | PathLike[str]) -> tuple[Path, dict[str, Any]]:
     path = Path(path).expanduser()
     path = path / NAME if path.is_dir() else path
-    record = read_tensors(path, FORMAT_VERSION)
+    record = FORMAT.read_arrays(path)
     if not {"heads", "signature"} <= record.keys():
         raise InputError(f"{path} is not a probe bundle. Give the {NAME} that mechplan probe wrote.")
     return path, record
 
 
-def _heads(record: Piece) -> Iterator[tuple[Key, list[Head]]]:
+def _heads(record: dict[str, Any]) -> Iterator[tuple[Key, list[Head]]]:
     for number, (target, context, count) in enumerate(record["heads"]):
         yield (target, context), [read_head(record, f"{number}.{index}.") for index in range(count)]
 
 
-def head_record(head: Head, prefix: str) -> Piece:
-    return {**as_record(head.probe, prefix), f"{prefix}choice": [head.threshold, head.validation]}
+def head_record(head: Head, prefix: str) -> dict[str, Any]:
+    return {**head.probe.as_record(prefix), f"{prefix}choice": [head.threshold, head.validation]}
 
 
-def read_head(record: Piece, prefix: str) -> Head:
-    return Head(from_record(record, prefix), *record[f"{prefix}choice"])
+def read_head(record: dict[str, Any], prefix: str) -> Head:
+    return Head(Probe.from_record(record, prefix), *record[f"{prefix}choice"])

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.messages import Message
-from mechplan.studies.memory.conversation import Block, Conversation, digest, is_complete, joined
-from mechplan.studies.memory.formats import check, normalise
-from mechplan.studies.memory.note import Mark, read_mark
-from mechplan.studies.memory.store import Memory, Store
+from mechplan import InputError
+from mechplan.studies.memory.controller.note import Mark, read_mark
+from mechplan.studies.memory.controller.store import Memory, Store
+from mechplan.studies.memory.logs.conversation import Block, Conversation, Message, digest, is_complete, joined
+from mechplan.studies.memory.logs.formats import check, normalise
+from mechplan.toolkit import brief
 
 
 def checked(messages: Sequence[Any]) -> list[Message]:

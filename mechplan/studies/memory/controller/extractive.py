@@ -5,8 +5,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from mechplan.core.messages import Message, message_text
-from mechplan.studies.memory.evidence import identifiers
+from mechplan.studies.memory.logs.conversation import Message
+from mechplan.studies.memory.logs.identifiers import identifiers
+from mechplan.toolkit import message_text
 
 SUMMARY = 400  # characters
 LINE = 160

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
-from mechplan.core.messages import Message, message_text
+from mechplan.toolkit import message_text
+
+Message: TypeAlias = Mapping[str, Any]
 
 RECENT = 2  # the blocks that always stay
 FRAMING = 4  # tokens that a chat template puts round a message, about

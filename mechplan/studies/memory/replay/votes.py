@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mechplan.core.errors import warn
-from mechplan.core.groups import split
-from mechplan.studies.memory.bundle import Bundle
-from mechplan.studies.memory.features import Features
-from mechplan.studies.memory.heads import (
+from mechplan.studies.memory.logs.trajectories import DecisionPoint, Trajectory
+from mechplan.studies.memory.probes.bundle import Bundle
+from mechplan.studies.memory.probes.features import Features
+from mechplan.studies.memory.probes.fitting import (
     SHARES,
     Column,
     Head,
@@ -24,7 +23,7 @@ from mechplan.studies.memory.heads import (
     majority,
     splits,
 )
-from mechplan.studies.memory.trajectories import DecisionPoint, Trajectory
+from mechplan.toolkit import split, warn
 
 FOLDS = 5
 FEWEST_TASKS = len(SHARES) + 1  # a fold to replay, and a split of the rest

@@ -10,16 +10,17 @@ from itertools import groupby, product
 from typing import Any, NamedTuple
 
 import numpy as np
+from einops import rearrange
 from jaxtyping import Float
 from sklearn.feature_extraction.text import HashingVectorizer
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.messages import Message, message_text
-from mechplan.studies.memory.conversation import RECENT, joined, text_of, tokens_in, tool_names
-from mechplan.studies.memory.features import POOLINGS, Chain, Features, chains
-from mechplan.studies.memory.heads import Column, Matrix
+from mechplan import InputError
+from mechplan.studies.memory.logs.conversation import RECENT, Message, joined, text_of, tokens_in, tool_names
+from mechplan.studies.memory.logs.trajectories import DecisionPoint, Trajectory
+from mechplan.studies.memory.probes.features import POOLINGS, Chain, Features, chains
+from mechplan.studies.memory.probes.fitting import Column, Matrix
 from mechplan.studies.memory.similarity import Similarity
-from mechplan.studies.memory.trajectories import DecisionPoint, Trajectory
+from mechplan.toolkit import brief, message_text
 
 CONTEXTS = ("full", "recent", "retrieved", "bank")
 BANK = 5
@@ -55,7 +56,7 @@ class Points:
 def none_fits(runs: Sequence[Trajectory], features: Features) -> InputError:
     return InputError(
         f"None of the {sum(len(run.points) for run in runs)} decision points fits the model's context of "
-        f"{features.shape.context} tokens. Use a model with a longer context."
+        f"{features.sizes.context} tokens. Use a model with a longer context."
     )
 
 
@@ -68,11 +69,14 @@ def _fitting(run: Trajectory, features: Features) -> Iterator[tuple[int, ...]]:
 
 def full_states(points: Points, features: Features) -> Float[np.ndarray, "pooling layer point width"]:
     """Held in a temporary file, since a large model's can be more than the memory."""
-    shape = (len(POOLINGS), features.shape.layers + 1, len(points.points), features.shape.width)
+    shape = (len(POOLINGS), features.sizes.layers + 1, len(points.points), features.sizes.width)
     with tempfile.TemporaryFile() as file:
-        states, done = np.memmap(file, np.float32, "w+", shape=shape), 0
+        states = np.memmap(file, np.float32, "w+", shape=shape)
+    done = 0
     for some in features.layers(points.chains):
-        states[:, :, done : done + len(some)] = some.transpose(1, 2, 0, 3)
+        states[:, :, done : done + len(some)] = rearrange(
+            some, "point pooling layer width -> pooling layer point width"
+        )
         done += len(some)
     return states
 
@@ -118,13 +122,13 @@ def other_contexts(
     return found
 
 
-def bank(points: Sequence[DecisionPoint], states: Matrix) -> Matrix:
+def bank(points: Sequence[DecisionPoint], states: Matrix) -> Float[np.ndarray, "point joined"]:
     """Each point's state beside those of the four before it. A run's first stands in for any that it lacks."""
     rows = []
     for _, group in groupby(range(len(points)), key=lambda i: i - points[i].turn):
         run = list(group)
         rows += [[max(run[0], i - back) for back in range(BANK)] for i in run]
-    return states[np.array(rows)].reshape(len(points), -1)
+    return rearrange(states[np.array(rows)], "point back width -> point (back width)")
 
 
 def retrieved(point: DecisionPoint, k: int, cap: int, similarity: Similarity, features: Features) -> list[Message]:

@@ -6,16 +6,17 @@ import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from einops import rearrange
 
-from mechplan.core.store.folder import Piece
-from mechplan.studies.memory.controller import Controller, Policy, Selector, Summariser, Turn
-from mechplan.studies.memory.conversation import Count, tokens_in
-from mechplan.studies.memory.evidence import identifiers_in
-from mechplan.studies.memory.history import History
+from mechplan.studies.memory.controller.controller import Controller, Policy, Selector, Summariser, Turn
+from mechplan.studies.memory.controller.history import History
+from mechplan.studies.memory.logs.conversation import Count, tokens_in
+from mechplan.studies.memory.logs.identifiers import identifiers_in
+from mechplan.studies.memory.logs.trajectories import DecisionPoint, Trajectory
 from mechplan.studies.memory.similarity import Similarity
-from mechplan.studies.memory.trajectories import DecisionPoint, Trajectory
 
 POLICIES = ("full", "recent", "periodic", "pamer", "pamer+", "no_recall", "no_compression", "no_probe")
 VOTING = ("pamer", "pamer+", "no_recall")
@@ -41,11 +42,12 @@ class Player:
     similarity: Similarity
     count: Count
 
-    def __call__(self, run: Trajectory) -> Piece:
+    def __call__(self, run: Trajectory) -> dict[str, Any]:
         """The values, as (policy, field, point)."""
         with tempfile.TemporaryDirectory() as folder:
             rows = [self._point(point, Path(folder) / "store.sqlite") for point in run.points]
-        return {"values": np.array(rows, dtype=float).reshape(-1, len(POLICIES), len(FIELDS)).transpose(1, 2, 0)}
+        values = np.array(rows, dtype=float).reshape(len(rows), len(POLICIES), len(FIELDS))  # there may be no points
+        return {"values": rearrange(values, "point policy field -> policy field point")}
 
     def _point(self, point: DecisionPoint, store: Path) -> list[list[float]]:
         whole, recent = point.history.messages, point.history.recent()

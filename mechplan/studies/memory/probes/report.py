@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from mechplan import views
-from mechplan.core.stats import Estimate, with_intervals
-from mechplan.studies.memory.conversation import text_of
-from mechplan.studies.memory.embedded import clip
-from mechplan.studies.memory.features import POOLINGS
-from mechplan.studies.memory.readouts import CONTROLS, Measured
-from mechplan.studies.memory.scores import MEASURES
-from mechplan.studies.memory.trajectories import SYNTHETIC, DecisionPoint
-
-if TYPE_CHECKING:
-    from mechplan.studies.memory.preaction import Preaction, Target
+from mechplan.studies.memory.controller.extractive import clip
+from mechplan.studies.memory.logs.conversation import text_of
+from mechplan.studies.memory.logs.trajectories import SYNTHETIC, DecisionPoint
+from mechplan.studies.memory.probes.features import POOLINGS
+from mechplan.studies.memory.probes.findings import Preaction, Target
+from mechplan.studies.memory.probes.readouts import CONTROLS, Measured
+from mechplan.studies.memory.probes.scores import MEASURES
+from mechplan.toolkit import Estimate, curves, heading, table, with_intervals
 
 LISTED_POINTS = 20
 WORDS = {
@@ -109,17 +106,17 @@ def parts(study: Preaction) -> Iterator[Any]:
         (name, target.labels.source, *(target.measured.auroc(readout) for readout in ("probe", *CONTROLS)))
         for name, target in study.targets.items()
     ]
-    yield views.table(header, rows, console=True)
+    yield table(header, rows, console=True)
     points = study.points
     counts = [len(study.runs), len(set(points.tasks)), len(points.points), points.past_context, len(points.chains)]
     header = ["Runs", "tasks", "decision points", f"more past the context of {study.context}", "passes"]
-    yield views.table(header, [counts], console=True)
-    yield views.text(METHOD)
+    yield table(header, [counts], console=True)
+    yield METHOD
     for name, target in study.targets.items():
         yield from _target_parts(name, target, study)
     sample = [_example(study, i) for i in np.unique(np.linspace(0, len(points.points) - 1, LISTED_POINTS).astype(int))]
     header = ["Decision point", "last message", "next action", *study.targets]
-    yield views.table(header, sample, fold="A sample of the decision points")
+    yield table(header, sample, fold="A sample of the decision points")
 
 
 def _example(study: Preaction, index: int) -> list[Any]:
@@ -131,9 +128,9 @@ def _example(study: Preaction, index: int) -> list[Any]:
 
 def _target_parts(name: str, target: Target, study: Preaction) -> Iterator[Any]:
     measured, values = target.measured, target.labels.values
-    yield views.heading(f"{name} ({target.labels.source})")
+    yield heading(f"{name} ({target.labels.source})")
     chosen = ", ".join(f"{piece['chosen']['pooling']} {piece['chosen']['layer']}" for piece in target.pieces)
-    yield views.text(
+    yield (
         f"{np.isfinite(values).sum()} of {len(values)} points are scored, and {np.nansum(values):.0f} are positive. "
         f"{measured.splits} of the splits could be measured. Chosen poolings and layers: {chosen or 'none'}."
     )
@@ -141,7 +138,7 @@ def _target_parts(name: str, target: Target, study: Preaction) -> Iterator[Any]:
         return
     count = study.inputs.full.shape[1]
     lines = {WORDS.get(c, c): Estimate(*np.tile(measured.auroc(c), (count, 1)).T) for c in CONTROLS[:2]}
-    yield views.curves(
+    yield curves(
         list(range(count)),
         {"last token": _curve(measured, "last", study), "mean": _curve(measured, "mean", study)}
         | {control: Estimate(line.value, line.low * np.nan, line.high * np.nan) for control, line in lines.items()},
@@ -153,9 +150,9 @@ def _target_parts(name: str, target: Target, study: Preaction) -> Iterator[Any]:
     shares = _shares(study)
     shares |= {"probe": 1.0, "mlp": 1.0, "distilled": shares.get("recent", np.nan)}
     rows = [(WORDS.get(one, one), *measured.figures[one].values(), shares.get(one)) for one in _named(measured)]
-    yield views.table(["Readout", "AUROC", "AUPRC", "F1", "share of the tokens"], rows)
+    yield table(["Readout", "AUROC", "AUPRC", "F1", "share of the tokens"], rows)
     tests = [
         (" minus ".join(WORDS.get(one, one) for one in pair), gap, f"{test.p:.4g}", f"{test.floor:.4g}")
         for pair, (gap, test) in measured.differences.items()
     ]
-    yield views.table(["Paired over the splits", "AUROC", "sign-flip p", "least possible p"], tests)
+    yield table(["Paired over the splits", "AUROC", "sign-flip p", "least possible p"], tests)

@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 from scipy.stats import permutation_test
 
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate, nanmean
-from mechplan.studies.memory.heads import Column, Rows
+from mechplan.studies.memory.probes.fitting import Column, Rows
+from mechplan.toolkit import Estimate, Intervals, nanmean
 
 MEASURES = ("auroc", "auprc", "f1")
 DRAWS = 1000

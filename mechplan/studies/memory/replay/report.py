@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
+import html
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
 
-from mechplan import views
-from mechplan.core.intervals import Intervals
-from mechplan.core.stats import Estimate, with_intervals
-from mechplan.studies.memory.conversation import text_of
-from mechplan.studies.memory.embedded import clip
-from mechplan.studies.memory.trajectories import SYNTHETIC
-from mechplan.views.figures import COLOURS, CONTROL
-
-if TYPE_CHECKING:
-    from mechplan.studies.memory.replay import Replay
+from mechplan.studies.memory.controller.extractive import clip
+from mechplan.studies.memory.logs.conversation import text_of
+from mechplan.studies.memory.logs.trajectories import SYNTHETIC
+from mechplan.studies.memory.replay.findings import Replay
+from mechplan.toolkit import Estimate, Intervals, table, with_intervals
 
 Figures = Mapping[str, Mapping[str, Estimate]]
 
@@ -32,7 +28,6 @@ WORDS = {
     "no_compression": "no compression",
     "no_probe": "PaMER+, no probe",
 }
-COLOUR = dict(zip(WORDS, (CONTROL, *COLOURS), strict=True))
 METHOD = (
     "Tokens are those sent plus the summariser's and the selector's, which are charged for what they read and write "
     "even where they use no model. Evidence kept is the share still sent of the identifiers that the recorded "
@@ -58,13 +53,21 @@ def _spent(study: Replay, name: str) -> np.ndarray:
 
 
 def _figures(study: Replay, name: str, intervals: Intervals) -> dict[str, Estimate]:
-    own, recent, spent = study.values[name], study.values["recent"], _spent(study, name)
+    own = study.values[name]
+    recent = study.values["recent"]
+    spent = _spent(study, name)
+    kept = intervals.ratio(own["kept"], own["needed"])
+    recovered = intervals.ratio(own["kept"] - recent["kept"], own["needed"] - recent["kept"])
     return {
         "tokens": Estimate(spent.sum(), *(end * len(spent) for end in intervals.mean(spent)[1:])),
         "token_share": intervals.ratio(spent, _spent(study, "full")),
-        "evidence_kept": intervals.ratio(own["kept"], own["needed"]),
-        "recovered": intervals.ratio(own["kept"] - recent["kept"], own["needed"] - recent["kept"]),
+        "evidence_kept": _at_most_all(kept),
+        "recovered": _at_most_all(recovered),
     }
+
+
+def _at_most_all(share: Estimate) -> Estimate:
+    return share._replace(high=float(np.minimum(share.high, 1)))
 
 
 def _gain(study: Replay, first: str, second: str, intervals: Intervals) -> dict[str, Estimate]:
@@ -118,19 +121,19 @@ def _finding(study: Replay, figures: Figures) -> str:
 
 def _parts(study: Replay, figures: Figures, gains: Figures) -> Iterator[Any]:
     rows = [(WORDS[name], f"{own['tokens'].value:,.0f}", *list(own.values())[1:]) for name, own in figures.items()]
-    yield views.table(["Policy", "tokens", "share of full", "evidence kept", "recovered"], rows, console=True)
-    yield views.text(METHOD)
+    yield table(["Policy", "tokens", "share of full", "evidence kept", "recovered"], rows, console=True)
+    yield METHOD
     yield _trade(figures)
     names = {"probe": "The probe: PaMER+ minus no probe", "steps": "Restored steps: PaMER+ minus PaMER"}
     rows = [(names[name], *gain.values()) for name, gain in gains.items()]
-    yield views.table(["What a part adds", "share of full", "recovered"], rows, console=True)
+    yield table(["What a part adds", "share of full", "recovered"], rows, console=True)
     yield _by_turn(study)
     header = ["Policy", "sent", "calls", "local model", "compressions", "failures", "largest request"]
-    yield views.table(header, [(WORDS[name], *_totals(own).values()) for name, own in study.values.items()])
+    yield table(header, [(WORDS[name], *_totals(own).values()) for name, own in study.values.items()])
     counts = [(name.replace("_", " "), count) for name, count in _counts(study).items()]
-    yield views.table(["Count", "value"], [*counts, ("labels", study.source)])
+    yield table(["Count", "value"], [*counts, ("labels", study.source)])
     runs = [(run.task, len(run.points), clip(text_of(run.conversation.prefix[-1:]), 200)) for run in study.runs]
-    yield views.table(["Task", "decision points", "opening"], runs[:LISTED_RUNS], fold="A sample of the runs")
+    yield table(["Task", "decision points", "opening"], runs[:LISTED_RUNS], fold="A sample of the runs")
 
 
 def _trade(figures: Figures) -> Any:
@@ -141,20 +144,23 @@ def _trade(figures: Figures) -> Any:
             f"error_{axis}": {"array": [e.high - e.value], "arrayminus": [e.value - e.low], "thickness": 1}
             for axis, e in (("x", x), ("y", y))
         }
-        marker = {"color": COLOUR[name], "size": 11, "symbol": "diamond-open" if name.startswith("no_") else "circle"}
+        marker = {"size": 11, "symbol": "diamond-open" if name.startswith("no_") else "circle"}
         plot.add_scatter(x=[x.value], y=[y.value], name=WORDS[name], mode="markers", marker=marker, **bars)
-    return views.figure(plot, "Tokens against evidence kept", "share of the full history's tokens", "evidence kept")
+    axes = {"xaxis_title": "share of the full history's tokens", "yaxis_title": "evidence kept"}
+    return plot.update_layout(title="Tokens against evidence kept", **axes)
 
 
 def _by_turn(study: Replay) -> Any:
     """The run whose full history costs most."""
     owners = np.repeat(np.arange(len(study.runs)), [len(run.points) for run in study.runs])
     longest = int(np.bincount(owners, study.values["full"]["sent"]).argmax())
-    turns, plot = np.array([point.turn + 1 for point in study.runs[longest].points]), go.Figure()
-    for name in ("full", "recent", "periodic", "pamer", "pamer+"):
+    turns = [point.turn + 1 for point in study.runs[longest].points]
+    plot = go.Figure()
+    for name in list(WORDS)[:5]:  # in the other figure's order, and so in its colours
         sent, marked = (study.values[name][field][owners == longest] for field in ("sent", "compressed"))
         marker = {"symbol": "triangle-down", "size": (12 * marked).tolist(), "opacity": 1}
-        line = {"line_color": COLOUR[name], "mode": "lines+markers" if marked.any() else "lines", "marker": marker}
-        plot.add_scatter(x=turns.tolist(), y=sent.tolist(), name=WORDS[name], **line)
-    title = f"Context by turn in the longest run (task {clip(study.runs[longest].task, 30)}); ▼ marks a compression"
-    return views.figure(plot.update_yaxes(rangemode="tozero"), title, "turn", "tokens sent")
+        mode = "lines+markers" if marked.any() else "lines"
+        plot.add_scatter(x=turns, y=sent.tolist(), name=WORDS[name], mode=mode, marker=marker)
+    task = html.escape(clip(study.runs[longest].task, 30), quote=False)
+    title = f"Context by turn in the longest run (task {task}); ▼ marks a compression"
+    return plot.update_layout(title=title, xaxis_title="turn", yaxis_title="tokens sent", yaxis_rangemode="tozero")

@@ -9,33 +9,30 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
+from einops import rearrange
 from jaxtyping import Float
 from tqdm.auto import tqdm
 
 import mechplan as mp
-from mechplan.core.errors import InputError
-from mechplan.core.messages import Message
-from mechplan.core.store.folder import read_if_whole, write_tensors
-from mechplan.core.templates import Options
-from mechplan.core.tokens import Tokens, common_prefix
-from mechplan.engine.downloads import downloaded
-from mechplan.methods.analysis import Analysis, Shape, digest_of
 from mechplan.studies.memory.cache import Cache, cache_folder
-from mechplan.studies.memory.conversation import counter
-from mechplan.studies.memory.reading import Reading
+from mechplan.studies.memory.logs.conversation import Message, counter, text_of
+from mechplan.studies.memory.logs.formats import with_arguments_as_given
+from mechplan.toolkit import Analysis, Chat, FileFormat, Sizes, Weights
 
-FORMAT_VERSION = 1
+FORMAT = FileFormat(version=1)
 POOLINGS = ("last", "mean")
 BATCH = 64  # prompts or chains handed to the engine at once
 
+Tokens: TypeAlias = tuple[int, ...]
 States: TypeAlias = Float[np.ndarray, "prompt pooling layer width"]
 
 
@@ -64,29 +61,38 @@ class Features:
     model: Any
     cache: Cache = True
     runtime: mp.Runtime | None = None
-    template_options: Options | None = None
+    template_options: Mapping[str, Any] | None = None
     as_released: bool = False
 
     def __post_init__(self) -> None:
         self.run = mp.Run(self.model, [[0]], runtime=self.runtime)
-        self.encoder = self.run.examples[0].encoder
-        if self.encoder.tokenizer is None:
-            raise InputError("This model has no tokenizer, so it can't read conversations. Use one that has.")
-        self.shape = Shape.of(self.model)
-        self.reading = Reading(self.encoder, self.template_options, self.as_released)
+        self.chat = Chat(self.model, self.template_options, as_released=self.as_released)
+        self.sizes = Sizes.of(self.model)
+        self.count = counter(self.chat.tokenizer)
+        self.folder = cache_folder(self.cache)
+        self.progress = self.runtime is None or self.runtime.progress
         self._digest: str | None = None
-        self.count = counter(self.encoder.tokenizer)
-        self.folder, self.progress = cache_folder(self.cache), self.runtime is None or self.runtime.progress
 
     def serve(self, work: Analysis) -> None:
         """For one analysis, which reads the weights once. Otherwise every call that uses the cache reads them."""
         self._digest = None if self.folder is None else work.model_digest()
 
     def encode(self, messages: Sequence[Message], where: str = "The request") -> Tokens:
-        return self.reading.tokens(messages, where)
+        """The messages, with the model about to answer. A model with no chat template gets plain text."""
+        text = (
+            self.chat.render(self._shown(messages), where) if self.chat.template else f"{text_of(messages)}\nassistant:"
+        )
+        return self.chat.encode(type(text)(text.encode(errors="replace").decode()), where)[0]
+
+    def inputs(self, inputs: Any, prompts: Iterable[tuple[Sequence[Message], str]]) -> Any:
+        """What identifies a study that reads these prompts, each with its name."""
+        return self.chat.inputs(inputs, ((self._shown(messages), where) for messages, where in prompts))
+
+    def _shown(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return messages if self.as_released else list(map(with_arguments_as_given, messages))
 
     def fits(self, tokens: Tokens) -> bool:
-        return len(tokens) <= self.shape.context
+        return len(tokens) <= self.sizes.context
 
     def layers(self, wanted: Sequence[Chain]) -> Iterator[States]:
         """For each chain, its prompts' states in every layer, under both poolings."""
@@ -95,11 +101,11 @@ class Features:
     def last(self, prompts: Sequence[Tokens]) -> Float[np.ndarray, "prompt width"]:
         """Each prompt's last token after the final norm."""
         states = list(self._cached("last", [Chain(tokens, (len(tokens),)) for tokens in prompts], self._read_last))
-        return np.stack(states) if states else np.zeros((0, self.shape.width), np.float32)
+        return np.stack(states) if states else np.zeros((0, self.sizes.width), np.float32)
 
     def _cached(self, kind: str, wanted: Sequence[Chain], read: Any) -> Iterator[np.ndarray]:
         hidden = not self.progress
-        folder = self.folder and self.folder / "features" / (self._digest or digest_of(self.model)) / kind
+        folder = self.folder and self.folder / "features" / (self._digest or Weights(self.model).digest()) / kind
         with tqdm(desc="Features", total=len(wanted), unit="pass", disable=hidden, leave=False, delay=1) as bar:
             for first in range(0, len(wanted), BATCH):
                 batch = wanted[first : first + BATCH]
@@ -111,20 +117,22 @@ class Features:
                     bar.update()
                 yield from (known[chain] for chain in batch)  # type: ignore[misc]
 
-    def _read_last(self, wanted: Sequence[Chain]) -> Iterator[torch.Tensor]:
-        stream = self.run.on([chain.tokens for chain in wanted]).stream(mp.final())
-        return (state[0] for (state,) in downloaded(stream))
+    def _read_last(self, wanted: Sequence[Chain]) -> Iterator[np.ndarray]:
+        return (state[0] for (state,) in self.run.on([chain.tokens for chain in wanted]).download(mp.final()))
 
-    def _read_layers(self, wanted: Sequence[Chain]) -> Iterator[torch.Tensor]:
+    def _read_layers(self, wanted: Sequence[Chain]) -> Iterator[np.ndarray]:
         # The start that all share is read once, and each chain only from there on.
-        start = min(min(common_prefix(wanted[0].tokens, chain.tokens), chain.ends[0] - 1) for chain in wanted)
-        rows = [wanted[0].tokens[:start]] * bool(start) + [chain.tokens for chain in wanted]
-        spans = [(0, start)] * bool(start) + [(start, len(chain.tokens)) for chain in wanted]
-        sites = [mp.Site("hook_resid_post", layer, pos="new") for layer in range(self.shape.layers)]
+        start = len(commonprefix([chain.tokens[: chain.ends[0] - 1] for chain in wanted]))
+        rows = [chain.tokens for chain in wanted]
+        spans = [(start, len(tokens)) for tokens in rows]
+        if start:
+            rows.insert(0, rows[0][:start])
+            spans.insert(0, (0, start))
+        sites = [mp.Site("hook_resid_post", layer, pos="new") for layer in range(self.sizes.layers)]
         stream = self.run.on(mp.Prompts(rows, spans={"new": spans})).stream(*sites, mp.final("new"))
         shared = torch.stack([states.sum(0) for states in next(stream)]).cpu() if start else torch.zeros(())
         for chain in wanted:
-            yield _pooled(next(stream), shared, start, chain.ends)
+            yield _pooled(next(stream), shared, start, chain.ends).numpy()
 
 
 def _path(folder: Path, chain: Chain) -> Path:
@@ -134,15 +142,14 @@ def _path(folder: Path, chain: Chain) -> Path:
 
 def _load(folder: Path | None, chain: Chain) -> np.ndarray | None:
     """What is missing or damaged is computed again."""
-    entry = folder and read_if_whole(_path(folder, chain), FORMAT_VERSION)
+    entry = folder and FORMAT.read_cached(_path(folder, chain))
     return entry["states"] if entry else None
 
 
-def _save(folder: Path | None, chain: Chain, states: torch.Tensor) -> np.ndarray:
-    array = states.float().cpu().numpy().copy()
+def _save(folder: Path | None, chain: Chain, states: np.ndarray) -> np.ndarray:
     if folder is not None:
-        write_tensors(_path(folder, chain), {"states": array}, FORMAT_VERSION, checked=True)
-    return array
+        FORMAT.write_arrays(_path(folder, chain), {"states": states})
+    return states
 
 
 def _pooled(
@@ -155,6 +162,6 @@ def _pooled(
     stretches = list(pairwise([0, *(end - start for end in ends)]))
     last = [states[stop - 1] for _, stop in stretches for states in layers]
     sums = [states[first:stop].sum(0) for first, stop in stretches for states in layers]
-    found = torch.stack(last + sums).cpu().view(2, len(ends), len(layers), -1)
+    found = rearrange(last + sums, "(kind end layer) width -> kind end layer width", kind=2, end=len(ends)).cpu()
     means = (found[1].cumsum(0) + before) / torch.tensor(ends)[:, None, None]
     return torch.stack([found[0], means], dim=1)

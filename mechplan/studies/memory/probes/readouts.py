@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from mechplan.core.stats import Estimate
-from mechplan.core.store.folder import Piece
-from mechplan.studies.memory.bundle import head_record
-from mechplan.studies.memory.contexts import Context
-from mechplan.studies.memory.features import POOLINGS
-from mechplan.studies.memory.heads import Column, Head, Matrix, Split, distil, fit_head, has_both
-from mechplan.studies.memory.scores import MEASURES, Paired, Tested, estimate, sign_flip
+from mechplan.studies.memory.probes.bundle import head_record
+from mechplan.studies.memory.probes.contexts import Context
+from mechplan.studies.memory.probes.features import POOLINGS
+from mechplan.studies.memory.probes.fitting import Column, Head, Matrix, Split, distil, fit_head, has_both
+from mechplan.studies.memory.probes.scores import MEASURES, Paired, Tested, estimate, sign_flip
+from mechplan.toolkit import Estimate
 
 SHUFFLES = 10
 VOCABULARY = 2000
@@ -31,11 +30,11 @@ class Inputs:
     distillation: float
 
 
-def fit_split(inputs: Inputs, labels: Column, part: Split, seed: int) -> Piece:
+def fit_split(inputs: Inputs, labels: Column, part: Split, seed: int) -> dict[str, Any]:
     """Every readout's scores on the test points, and the heads for the bundle. Empty if nothing can be fitted."""
     if not has_both(labels[part.train]):
         return {"names": []}
-    piece: Piece = {"names": []}
+    piece: dict[str, Any] = {"names": []}
     scores, thresholds = [], []
     for name, head, features in _readouts(inputs, labels, part, seed, piece):
         piece["names"].append(name)
@@ -45,7 +44,7 @@ def fit_split(inputs: Inputs, labels: Column, part: Split, seed: int) -> Piece:
 
 
 def _readouts(
-    inputs: Inputs, labels: Column, part: Split, seed: int, piece: Piece
+    inputs: Inputs, labels: Column, part: Split, seed: int, piece: dict[str, Any]
 ) -> Iterator[tuple[str, Head, Matrix]]:
     final = inputs.full[0, -1]
     teacher = fit_head(final, labels, part)
@@ -100,11 +99,11 @@ class Measured:
     splits: int
 
     def auroc(self, name: str) -> Estimate:
-        return self.figures[name]["auroc"] if name in self.figures else Estimate(np.nan, np.nan, np.nan)
+        return self.figures[name]["auroc"] if name in self.figures else Estimate()
 
 
 def measure(
-    pieces: Sequence[Piece], labels: Column, parts: Sequence[Split], tasks: Sequence[str], seed: int
+    pieces: Sequence[dict[str, Any]], labels: Column, parts: Sequence[Split], tasks: Sequence[str], seed: int
 ) -> Measured:
     """A split counts only if both its training and its test points have both classes."""
     usable = [(p, part) for p, part in zip(pieces, parts, strict=True) if p["names"] and has_both(labels[part.test])]

@@ -10,11 +10,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.messages import Message
-from mechplan.core.store.files import parse_json, read_text
-from mechplan.studies.memory.conversation import Conversation, digest, text_of
-from mechplan.studies.memory.formats import normalise
+from mechplan import InputError
+from mechplan.studies.memory.logs.conversation import Conversation, Message, digest, text_of
+from mechplan.studies.memory.logs.formats import normalise
+from mechplan.toolkit import brief, parse_json, read_text
 
 MESSAGE_KEYS = ("messages", "traj", "history")
 TASK_KEYS = ("task_id", "task", "instance_id")

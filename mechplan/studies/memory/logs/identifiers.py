@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-from mechplan.core.messages import Message, message_text
+from mechplan.studies.memory.logs.conversation import Message
+from mechplan.toolkit import message_text
 
 _ESCAPE = re.compile(r"\\[nrt]")  # as JSON writes a line break, which is no part of the next word
 _WORD = re.compile(r"\w[\w./-]*", re.ASCII)

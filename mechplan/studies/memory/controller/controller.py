@@ -18,15 +18,15 @@ from numbers import Integral
 from os import PathLike
 from typing import Any, TypeAlias
 
-from mechplan.core.errors import InputError, brief
-from mechplan.core.messages import Message, message_text
-from mechplan.studies.memory.conversation import Count, counter, joined, text_of, tokens_in
-from mechplan.studies.memory.embedded import extract, lexical, ranked
-from mechplan.studies.memory.formats import normalise
-from mechplan.studies.memory.history import History, checked
-from mechplan.studies.memory.note import Mark, note
+from mechplan import InputError
+from mechplan.studies.memory.controller.extractive import extract, lexical, ranked
+from mechplan.studies.memory.controller.history import History, checked
+from mechplan.studies.memory.controller.note import Mark, note
+from mechplan.studies.memory.controller.store import Memory, Store
+from mechplan.studies.memory.logs.conversation import Count, Message, counter, joined, text_of, tokens_in
+from mechplan.studies.memory.logs.formats import normalise
 from mechplan.studies.memory.similarity import Similarity
-from mechplan.studies.memory.store import Memory, Store
+from mechplan.toolkit import brief, message_text
 
 log = logging.getLogger("mechplan.memory")
 

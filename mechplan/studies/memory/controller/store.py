@@ -14,8 +14,8 @@ from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
-from mechplan.core.errors import InputError
-from mechplan.studies.memory.conversation import Block
+from mechplan import InputError
+from mechplan.studies.memory.logs.conversation import Block
 
 FORMAT_VERSION = 1
 APPLICATION = int.from_bytes(b"mech")

@@ -8,44 +8,24 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import mechplan as mp
-from mechplan.core.errors import InputError, warn
-from mechplan.core.messages import Message
-from mechplan.core.rerendered import study_inputs
-from mechplan.core.store.folder import Out, Piece
-from mechplan.core.templates import Options, recorded
-from mechplan.methods.analysis import Analysis, Trials, analysis
-from mechplan.studies.memory import preaction_report
-from mechplan.studies.memory.bundle import NAME, Bundle, live, read_head
 from mechplan.studies.memory.cache import Cache
-from mechplan.studies.memory.contexts import Points, Wanted, bags, full_states, metadata, other_contexts
-from mechplan.studies.memory.features import Features
-from mechplan.studies.memory.generated import generate_runs
-from mechplan.studies.memory.heads import SHARES, splits
-from mechplan.studies.memory.labels import Labels, Source, Targets, label, labellers
-from mechplan.studies.memory.readouts import Inputs, Measured, fit_split, measure
+from mechplan.studies.memory.logs.conversation import Message
+from mechplan.studies.memory.logs.generated import generate_runs
+from mechplan.studies.memory.logs.trajectories import Given, Trajectory, check_tasks, read_trajectories
+from mechplan.studies.memory.probes import report
+from mechplan.studies.memory.probes.bundle import NAME, Bundle, live, read_head
+from mechplan.studies.memory.probes.contexts import Points, Wanted, bags, full_states, metadata, other_contexts
+from mechplan.studies.memory.probes.features import Features
+from mechplan.studies.memory.probes.findings import Preaction, Target
+from mechplan.studies.memory.probes.fitting import SHARES, splits
+from mechplan.studies.memory.probes.labels import Labels, Source, Targets, label, labellers
+from mechplan.studies.memory.probes.readouts import Inputs, fit_split, measure
 from mechplan.studies.memory.similarity import Similarity, users_encoder
-from mechplan.studies.memory.trajectories import Given, Trajectory, check_tasks, read_trajectories
-
-
-@dataclass(frozen=True)
-class Target:
-    labels: Labels
-    pieces: Sequence[Piece]  # of the splits that could be fitted
-    measured: Measured
-
-
-@dataclass(frozen=True)
-class Preaction:
-    runs: Sequence[Trajectory]
-    points: Points
-    inputs: Inputs
-    targets: Mapping[str, Target]
-    context: int
+from mechplan.toolkit import Analysis, Out, warn
 
 
 def study_preaction(
@@ -64,7 +44,7 @@ def study_preaction(
     out: Out = None,
     seed: int = 0,
     runtime: mp.Runtime | None = None,
-    template_options: Options | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> tuple[Bundle, mp.Report]:
     """The fitted probes, and a report of each target beside its controls. With no trajectories, runs are generated.
 
@@ -75,7 +55,8 @@ def study_preaction(
     """
     runs = read_trajectories(generate_runs(seed=seed) if trajectories is None else trajectories, limit)
     check_tasks(runs, len(SHARES))
-    wanted, rules = Wanted(_listed(contexts), _listed(k), _listed(cap)), labellers(runs, targets, labels)
+    wanted = Wanted(_listed(contexts), _listed(k), _listed(cap))
+    rules = labellers(runs, targets, labels)
     check_distillation(distillation)
     similarity = similarity or (Similarity() if "retrieved" in wanted.names else None)
     features = Features(model, cache, runtime, template_options)
@@ -86,22 +67,24 @@ def study_preaction(
     settings["contexts"] = sorted({"full", *wanted.names})
     settings |= {"k": wanted.k, "cap": wanted.cap, "similarity": similarity and str(similarity)}
     settings |= {"distillation": distillation, "limit": limit, "seed": seed}
-    settings |= recorded(features.reading.used)
-    changed = features.reading.changed(_prompts(points) if out is not None else ())
-    given = study_inputs([runs, found], features.reading.options, changed)
-    with analysis("probe", model, given, settings, out, runtime, encoder=users_encoder(similarity)) as work:
+    settings |= features.chat.settings
+    given = features.inputs([runs, found], _prompts(points) if out is not None else ())
+    later = {"encoder": users_encoder(similarity)}
+    with Analysis.open("probe", model, given, settings, out=out, runtime=runtime, later_inputs=later) as work:
         features.serve(work)
         if points.past_context:
             warn(f"{points.past_context} decision points are past the model's context, and are left out.")
-        full, others = full_states(points, features), other_contexts(points.points, features, wanted, similarity)
+        full = full_states(points, features)
+        others = other_contexts(points.points, features, wanted, similarity)
         inputs = Inputs(full, others, metadata(points), bags(points.points), distillation)
         fitted = {name: _target(work, name, one, inputs, points.tasks, seed) for name, one in found.items()}
-        study = Preaction(runs, points, inputs, fitted, features.shape.context)
+        study = Preaction(runs, points, inputs, fitted, features.sizes.context)
         bundle = _bundle(live(model, options=template_options), runs, fitted)
-        if work.owns_folder and work.folder.path is not None:
-            bundle.save(work.folder.path / NAME)
-        finding, summary = preaction_report.finding(study), preaction_report.summary(study)
-        return bundle, work.report("Preaction probes", finding, summary, preaction_report.parts(study))
+        if path := work.file(NAME):
+            bundle.save(path)
+        return bundle, work.report(
+            "Preaction probes", report.finding(study), report.summary(study), report.parts(study)
+        )
 
 
 def _prompts(points: Points) -> Iterator[tuple[Sequence[Message], str]]:
@@ -116,7 +99,7 @@ def _listed(given: Any) -> list[Any]:
 
 def check_distillation(weight: float) -> None:
     if not 0 <= weight <= 1:
-        raise InputError(f"distillation is a weight from 0 to 1: found {weight}.")
+        raise mp.InputError(f"distillation is a weight from 0 to 1: found {weight}.")
 
 
 def _target(work: Analysis, name: str, labels: Labels, inputs: Inputs, tasks: Sequence[str], seed: int) -> Target:
@@ -128,14 +111,12 @@ def _target(work: Analysis, name: str, labels: Labels, inputs: Inputs, tasks: Se
     return Target(labels, fitted, measure(pieces, labels.values, parts, tasks, seed))
 
 
-def _scored_again(task: Any, piece: Piece) -> Trials:
+def _scored_again(task: Any, piece: dict[str, Any]) -> Iterator[Any]:
     """The saved head of the final state, on today's states. Fitting it again would take long."""
     inputs, _, part, _ = task.args
     if piece["names"] and len(part.test):
-        yield (
-            {"scores": piece["scores"][0]},
-            {"scores": read_head(piece, "full.").scores(inputs.full[0, -1][part.test])},
-        )
+        fresh = read_head(piece, "full.").scores(inputs.full[0, -1][part.test])
+        yield {"scores": piece["scores"][0]}, {"scores": fresh}
 
 
 def _bundle(features: Features, runs: Sequence[Trajectory], targets: Mapping[str, Target]) -> Bundle:

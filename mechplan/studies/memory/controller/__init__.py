@@ -1,0 +1,1 @@
+"""The memory controller that a live agent calls. It needs no torch."""

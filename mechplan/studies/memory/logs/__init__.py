@@ -1,0 +1,1 @@
+"""Recorded agent runs, read into one form of message."""

@@ -1,0 +1,1 @@
+"""Probes that read an agent's next action from a model's state, and their controls."""
