@@ -29,11 +29,16 @@ from .core.sites import pattern as pattern
 from .core.sites import query as query
 from .core.sites import resid as resid
 from .core.sites import value as value
+from .core.units import features as features
+from .core.units import lens as lens
+from .core.units import neurons as neurons
 from .engine.run import Run as Run
 from .loading import load as load
 from .methods.circuits.attribution import attribute_heads as attribute_heads
 from .methods.circuits.discover import discover_circuit as discover_circuit
 from .methods.circuits.edges import score_edges as score_edges
+from .methods.circuits.evaluate import evaluate_circuit as evaluate_circuit
+from .methods.circuits.units import attribute as attribute
 from .methods.handoff.find import find_handoff as find_handoff
 from .methods.ioi import ioi_pairs as ioi_pairs
 from .methods.patching import patch_heads as patch_heads
@@ -42,7 +47,10 @@ from .methods.paths import patch_paths as patch_paths
 from .methods.probes.probe import Probe as Probe
 from .methods.probes.probe import read_features as read_features
 from .methods.probes.sweep import sweep_probes as sweep_probes
+from .methods.prompt_parts import attention as attention
 from .methods.steering import mean_difference as mean_difference
 from .methods.steering import random_like as random_like
+from .methods.subspace import fit_subspace as fit_subspace
+from .results.circuit import Circuit as Circuit
 from .results.report import Report as Report
 from .results.result import Result as Result

@@ -20,6 +20,8 @@ install --constraint "$root/constraints.txt" --editable "$root[$extra]"
 if [ "$extra" = dev ]; then
     # The older TransformerLens, which has HookedTransformer, goes beside the newer one.
     install --no-deps --upgrade --target "$root/.venv/lens3" transformer-lens==3.9.0 better-abc
+    # Only its autoencoders are tested, and they need little of what it asks for.
+    install --no-deps sae-lens==6.60.9 simple-parsing docstring-parser tenacity python-dotenv
     touch "${stamp/installed-dev/installed-all}"
 fi
 touch "$stamp"

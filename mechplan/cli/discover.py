@@ -1,4 +1,5 @@
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -7,14 +8,18 @@ from mechplan.cli import options, pair_options
 from mechplan.core.errors import InputError
 
 EXAMPLE_PAIRS = 96
+THRESHOLD = 0.95
+STEPS = 5
 
 
 def discover(
     pairs: pair_options.PairsFile = None,
     model: options.Model = options.GPT2,
     out: options.OutDir = None,
-    threshold: Annotated[float, typer.Option(help="The faithfulness that the circuit must reach.")] = 0.95,
-    steps: Annotated[int, typer.Option(min=1, help="Gradients for each edge's score: 1 is EAP, more is EAP-IG.")] = 5,
+    threshold: Annotated[float, typer.Option(help="The faithfulness that the circuit must reach.")] = THRESHOLD,
+    steps: Annotated[
+        int, typer.Option(min=1, help="Gradients for each edge's score: 1 is EAP, more is EAP-IG.")
+    ] = STEPS,
     metric: pair_options.MetricName = None,
     rename: pair_options.Rename = None,
     drop_bad_rows: pair_options.DropBadRows = False,
@@ -30,31 +35,97 @@ def discover(
     memory_gb: options.MemoryGb = None,
     workers: options.Workers = 0,
     ray: options.Ray = None,
+    circuit: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Test this circuit.json on all the pairs, and look for none.", readable=False
+        ),
+    ] = None,
+    ablation: Annotated[
+        Literal["donor", "mean"], typer.Option(help="With --circuit: what the rest of the model carries.")
+    ] = "donor",
+    reference: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="With --ablation mean: a .txt file of prompts to average over, or a table with the column prompt.",
+            show_default="the pairs' own",
+            readable=False,
+        ),
+    ] = None,
 ) -> None:
-    """Find the smallest faithful circuit, and test it on held-out pairs."""
+    """Find the smallest faithful circuit, and test it on held-out pairs. Or test a circuit that you have."""
+    if circuit is None and (reference is not None or ablation != "donor"):
+        raise InputError("--ablation and --reference are for testing a given circuit. Add --circuit FILE.")
+    if circuit is not None and (threshold, steps) != (THRESHOLD, STEPS):
+        raise InputError("--threshold and --steps are for finding a circuit. Leave them out, or leave out --circuit.")
     if not 0 < threshold <= 1:
         raise InputError(f"--threshold: found {threshold}. Give a faithfulness above 0 and at most 1, such as 0.95.")
     runtime = options.runtime(memory_gb, workers, ray)
     chat = options.parse_template_options(template_options)
     task = pair_options.Task.read(pairs, metric, rename, drop_bad_rows, prepend_bos, **chat)
-    task.check_gradients(steps)
+    given = None if circuit is None else _given(circuit, ablation, reference, prepend_bos)
+    if given is None or given["circuit"].edges is not None:
+        task.check_gradients(steps)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     inputs = [task.pairs, model, threshold, steps, prepend_bos, seed, *loading.naming, *task.identity]
-    out = options.folder(out, "discover", *inputs)
-    from mechplan.engine.gradients.passes import check_equal_lengths
-    from mechplan.methods.circuits.discovery import checked_halves
-
+    out = options.folder(out, "discover", *inputs, *([given] if given else []))
     outline = options.outline(loading)
     used = task.usable(outline, ("prompt",))
     used = used or mp.ioi_pairs(EXAMPLE_PAIRS, seed=seed, model=outline, prepend_bos=prepend_bos)
-    base, donor = task.checked_runs(outline, used)
-    check_equal_lengths(base, donor)
-    checked_halves(base, seed)
+    _check(*task.checked_runs(outline, used), given, seed)
     loaded = options.load(loading)
-    scoring = task.start(loaded, used, runtime)
-    report = mp.discover_circuit(
-        loaded, used, threshold=threshold, steps=steps, metric=scoring, force=force, out=out, seed=seed, runtime=runtime
-    )
+    how: dict[str, Any] = {"metric": task.start(loaded, used, runtime), "out": out, "seed": seed, "runtime": runtime}
+    if given is not None:
+        options.show(mp.evaluate_circuit(loaded, used, **given, **how), out)
+        return
+    report = mp.discover_circuit(loaded, used, threshold=threshold, steps=steps, force=force, **how)
     options.show(report, out)
     if report.edges:
         typer.echo(f"Circuit: {out / 'circuit.json'}")
+
+
+def _given(circuit: Path, ablation: str, reference: Path | None, prepend_bos: bool | None) -> dict[str, Any]:
+    """The arguments of `evaluate_circuit`."""
+    from mechplan.methods.circuits.evaluate import check_options
+
+    loaded = mp.Circuit.load(circuit)
+    check_options(loaded, ablation, reference)
+    prompts = None if reference is None else _prompts(options.expanded(reference), prepend_bos)
+    return {"circuit": loaded, "ablation": ablation, "reference": prompts}
+
+
+def _prompts(path: Path, prepend_bos: bool | None) -> Any:
+    from mechplan.toolkit import Row, read_table, read_text
+
+    if path.suffix.lower() == ".txt":
+        lines = enumerate(read_text(path).splitlines(), 1)
+        records = [(f"{path}, line {number}", {"prompt": line}) for number, line in lines if line.strip()]
+    else:
+        records = list(read_table(path, ["prompt"]))
+    if not records:
+        raise InputError(f"{path} holds no prompts. Give one on each line.")
+    rows = [
+        Row(record["prompt"], str(number), where, {}, {name: record[name] for name in record if name == "template"})
+        for number, (where, record) in enumerate(records, 1)
+    ]
+    return mp.Prompts(rows, prepend_bos=prepend_bos)
+
+
+def _check(base: Any, donor: Any, given: dict[str, Any] | None, seed: int) -> None:
+    """The refusals that need no weights."""
+    from mechplan.engine.gradients.passes import check_equal_lengths
+    from mechplan.methods.circuits.discovery import checked_halves
+    from mechplan.methods.circuits.evaluate import check_fits, checked_reference
+
+    if given is None or given["ablation"] == "donor":
+        check_equal_lengths(base, donor)
+    else:
+        checked_reference(base, donor, given["reference"])
+    if given is None:
+        checked_halves(base, seed)
+        return
+    check_fits(given["circuit"], base)
+    for span in set(given["circuit"].positions.values()):
+        for example in base.examples:
+            example.positions(span)

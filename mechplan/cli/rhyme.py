@@ -74,8 +74,8 @@ def rhyme(
     out = options.folder(out, "rhyme", given, model, settings, *loading.naming)
     footprint = Footprint.read(model, device, dtype, revision)
     outline = options.outline(loading)
-    outline.check_heads(None, settings.head_layers)
-    outline.check_heads(settings.for_model(footprint.sizes).heads, None)
+    outline.check_layers(settings.head_layers, "--head-layers")
+    outline.check_heads(settings.for_model(footprint.sizes).heads, settings.head_layers)
     expected = forecast(*footprint, given, settings)
     if dry_run:  # which needs no tokenizer
         typer.echo(expected)

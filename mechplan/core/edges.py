@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
@@ -10,7 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Int
 
-Circuit: TypeAlias = Int[np.ndarray, "_kept"]  # edges, by their numbers in a graph
+from mechplan.core.errors import InputError
+
+Edges: TypeAlias = Int[np.ndarray, "_kept"]  # edges, by their numbers in a graph
 
 
 class Stage(NamedTuple):
@@ -104,12 +106,27 @@ class EdgeGraph:
     def names(self, edge: int) -> tuple[str, str]:
         return self.senders[self.ends[0][edge]], self.receivers[self.ends[1][edge]]
 
-    def matrix(self, circuit: Circuit) -> Bool[np.ndarray, "sender receiver"]:
+    def numbered(self, names: Sequence[tuple[str, str]]) -> Edges:
+        senders, receivers = ({name: i for i, name in enumerate(ends)} for ends in (self.senders, self.receivers))
+        for sender, receiver in names:
+            if (
+                sender not in senders
+                or receiver not in receivers
+                or not self.exists[senders[sender], receivers[receiver]]
+            ):
+                raise InputError(
+                    f'This model has no edge from "{sender}" to "{receiver}". A sender comes before its receiver, in '
+                    f"{self.layers} layers of {self.heads} heads, whose keys and values count {self.groups} groups."
+                )
+        cells = [senders[sender] * len(receivers) + receivers[receiver] for sender, receiver in names]
+        return np.searchsorted(self.cells, cells)
+
+    def matrix(self, circuit: Edges) -> Bool[np.ndarray, "sender receiver"]:
         kept = np.zeros(self.exists.size, dtype=bool)
         kept[self.cells[circuit]] = True
         return kept.reshape(self.exists.shape)
 
-    def pruned(self, circuit: Circuit) -> Circuit:
+    def pruned(self, circuit: Edges) -> Edges:
         """The edges on some path from the input to the logits, in the order given. The others change nothing."""
         senders, receivers = (ends[circuit] for ends in self.ends)
         stages = list(zip(self.stages, self._by_stage(receivers), strict=True))
@@ -130,7 +147,7 @@ class EdgeGraph:
         order = np.argsort(receivers.astype(np.min_scalar_type(len(self.receivers))), kind="stable")  # by radix
         return np.split(order, np.searchsorted(receivers[order], [stage.receivers.start for stage in self.stages[1:]]))
 
-    def shuffled(self, circuit: Circuit, random: np.random.Generator) -> Circuit:
+    def shuffled(self, circuit: Edges, random: np.random.Generator) -> Edges:
         """The same wiring, with each layer's heads in a random order. Heads that share keys stay together."""
         senders, receivers = np.arange(len(self.senders)), np.arange(len(self.receivers))
         size = self.heads // self.groups

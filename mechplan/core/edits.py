@@ -9,15 +9,17 @@ from functools import partial
 from numbers import Integral, Real
 from typing import Any, Literal
 
+import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 
 from mechplan.core.errors import InputError, brief
 from mechplan.core.gaussian import Gaussian
 from mechplan.core.sites import LOGITS, Site
+from mechplan.core.units import Units, units_of
 
-Slice = Float[Tensor, "pos ..."]
+Slice = Float[Tensor, "..."]  # one example's, a block's, or what broadcasts to one
 
 
 @dataclass(frozen=True, init=False, eq=False)
@@ -53,6 +55,8 @@ class Edit:
             raise InputError(f"An edit takes a site and a function: found {brief(site)} and {brief(fn)}.")
         if site.hook == LOGITS:
             raise InputError("The logits can be read, not edited. Edit final(), the state just before them.")
+        if units_of(site) == Units("token"):
+            raise InputError("The lens can be read, not edited. Edit resid(), the state that it is made from.")
         if align not in (None, "last"):
             raise InputError(f'align is "last" or None: found {brief(align)}.')
         vars(self).update(site=site, fn=fn, sources=sources, pointwise=pointwise, align=align, batched=bool(batched))
@@ -79,19 +83,20 @@ class Edit:
     @property
     def copies(self) -> bool:
         """Whether the edit changes nothing where its source equals the slice."""
-        return getattr(self.fn, "func", self.fn) in (_replace, _replace_within)
+        return getattr(self.fn, "func", self.fn) in (_replace, _replace_within, _blend)
 
 
 def patch(
     site: Site,
     source: Any,
     *,
-    subspace: Float[Tensor, "*rank width"] | None = None,
+    subspace: Shaped[Tensor, "*rank width"] | Shaped[np.ndarray, "*rank width"] | None = None,
     align: Literal["last"] | None = None,
 ) -> Edit:
     """Put a source's values at a site: a run's, a constant (0 ablates), or `run.mean(site, by="position")`.
 
-    With `subspace` (directions as rows), only the part of the slice within their span is replaced.
+    With `subspace` (directions as rows), only the part of the slice within their span is replaced. Directions or a
+    constant that require gradients get them, from `run[site]` and `run.read`.
     """
     fn = _replace if subspace is None else partial(_replace_within, basis=_orthonormal(subspace))
     return Edit(site, fn, source, pointwise=True, align=align)
@@ -118,6 +123,15 @@ def noise(site: Site, scale: float, seed: int = 0) -> Edit:
     return steer(site, Gaussian(int(seed)), float(size))
 
 
+def blend(site: Site, source: Any, shares: Any, align: Literal["last"] | None = None) -> Edit:
+    """Move each entry a share of the way to a source's: 0 leaves it, and 1 patches it."""
+    return Edit(site, _blend, source, shares, pointwise=True, align=align, batched=True)
+
+
+def _blend(current: Tensor, new: Tensor, shares: Tensor) -> Tensor:
+    return torch.lerp(current.float(), new.float(), shares.float())
+
+
 def _replace(current: Slice, new: Slice) -> Slice:
     return new.expand_as(current)
 
@@ -133,10 +147,20 @@ def _add(current: Slice, vector: Slice, strength: float) -> Slice:
     return current + strength * vector
 
 
-def _orthonormal(directions: Float[Tensor, "*rank width"]) -> Float[Tensor, "rank width"]:
+def _orthonormal(directions: Any) -> Float[Tensor, "rank width"]:
     rows = torch.atleast_2d(torch.as_tensor(directions).detach().cpu().double())
     if rows.ndim != 2 or not rows.isfinite().all() or not rows.any():
         raise InputError(f"A subspace is one or more finite, non-zero rows: found shape {tuple(rows.shape)}.")
     _, sizes, basis = torch.linalg.svd(rows, full_matrices=False)
     # Dependent directions would otherwise add an arbitrary one.
-    return basis[sizes > 1e-5 * sizes[0]].float()
+    basis = basis[sizes > 1e-5 * sizes[0]]
+    if isinstance(directions, Tensor) and directions.requires_grad:
+        basis = _following(basis, torch.atleast_2d(directions.cpu().double()))
+    return basis.float()
+
+
+def _following(basis: Float[Tensor, "rank width"], rows: Float[Tensor, "row width"]) -> Float[Tensor, "rank width"]:
+    """The same numbers, with a gradient for the rows. That of the SVD is infinite where two rows are equally long."""
+    moved = basis @ torch.linalg.pinv(rows.detach(), rtol=1e-5) @ rows
+    straightened = 1.5 * moved - 0.5 * moved @ moved.T @ moved  # one step of Newton and Schulz's iteration
+    return basis + (straightened - straightened.detach())

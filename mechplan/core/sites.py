@@ -33,7 +33,7 @@ class Site:
     def __init__(self, hook: str, layer: int | None = None, heads: Heads = None, pos: Position = None):
         name = hook if layer is None else f"blocks.{_index(layer, 'layer')}.{hook}"
         object.__setattr__(self, "hook", name)
-        object.__setattr__(self, "heads", None if heads is None else _head_list(heads))
+        object.__setattr__(self, "heads", None if heads is None else whole_numbers(heads, "head"))
         object.__setattr__(self, "pos", as_span(pos))
 
     def at(self, pos: Position) -> Site:
@@ -55,11 +55,11 @@ def _index(value: Any, what: str) -> int:
     return operator.index(value)
 
 
-def _head_list(heads: Any) -> tuple[int, ...]:
-    many = isinstance(heads, Iterable) and getattr(heads, "ndim", 1) > 0
-    found = tuple(_index(head, "head") for head in (heads if many else [heads]))
+def whole_numbers(given: Any, what: str) -> tuple[int, ...]:
+    many = isinstance(given, Iterable) and getattr(given, "ndim", 1) > 0
+    found = tuple(_index(one, what) for one in (given if many else [given]))
     if not found or len(set(found)) < len(found):
-        raise InputError(f"Name at least one head, and each once: found {list(found)}.")
+        raise InputError(f"Name at least one {what}, and each once: found {brief(list(found))}.")
     return found
 
 

@@ -25,15 +25,17 @@ from mechplan.core.selection import Which, indices
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, common_prefix
-from mechplan.engine import export, means, subset, sweep
+from mechplan.engine import export, means, subset, sweep, top_tokens
 from mechplan.engine.downloads import downloaded
 from mechplan.engine.execute import in_order, read_blocks, uncopied
 from mechplan.engine.executors.blocks import own_copy
+from mechplan.engine.gradients import through_edits
 from mechplan.engine.models.adapter import Hook
 from mechplan.engine.models.outline import Outline
 from mechplan.engine.planning import weightless
 from mechplan.engine.planning.binding import Placed, bind
 from mechplan.engine.session import Session
+from mechplan.results.report import Report
 from mechplan.results.result import Result
 
 
@@ -137,12 +139,14 @@ class Run:
             yield [one.numpy().copy() for one in row]
 
     def read(self, site: Readable) -> list[Any]:
-        """Each example's slice at a site. They may differ in length."""
+        """Each example's slice at a site. They may differ in length. Gradients are as for `run[site]`."""
+        if learned := through_edits.learned_in(self, site):
+            return through_edits.tracked(self, site, [value for (value,) in uncopied(self, site)], learned)
         return [value for (value,) in self.stream(site)]
 
-    def __getitem__(self, site: Readable) -> Float[Tensor, "example pos ..."]:
-        """The slices at a site, stacked, in float32."""
-        slices = [value for (value,) in uncopied(self, site)]
+    def __getitem__(self, site: Readable) -> Float[Tensor, "example ..."]:
+        """The slices at a site, stacked, in float32. An edit's tensors get gradients, if they require them."""
+        slices = self.read(site) if through_edits.learned_in(self, site) else [x for (x,) in uncopied(self, site)]
         if len(shapes := {tuple(one.shape) for one in slices}) > 1:
             raise InputError(
                 f"The examples' slices differ in shape ({brief(sorted(shapes))}), so they can't be stacked. "
@@ -160,6 +164,14 @@ class Run:
         if by not in (None, "position"):
             raise InputError(f'by is "position" or None: found {brief(by)}.')
         return means.overall(self, site) if by is None else means.by_position(self, site)
+
+    def top_tokens(self, example: int = 0, pos: Position = None, layers: Iterable[int] | None = None) -> Report:
+        """One `example` through the logit lens: its likeliest next tokens at some `layers` and `pos`, as a picture.
+
+        By default that is every layer, and the last 16 positions. The report's `tokens` and `probabilities` have the
+        axes (layer, position, rank), with the model's own output as the last layer.
+        """
+        return top_tokens.report(self.subset([example]), pos, layers)
 
     def shuffled(self, seed: int = 0) -> Run:
         """This run's prompts in another order, none in its own place. Patch from it for resample ablation.

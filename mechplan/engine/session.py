@@ -38,7 +38,8 @@ class Session:
     """Shared by a run and all that derive from it. `executors` records which have run."""
 
     def __init__(self, model: Any, runtime: Runtime):
-        self.adapter, self.runtime = adapt(model), runtime
+        self.adapter = adapt(model)
+        self.runtime = runtime
         self.executors: set[str] = set()
         self.last_executor = ""
 
@@ -93,7 +94,7 @@ class Session:
 
     def unembed(self, state: Float[Tensor, "*row width"], tokens: Any = None) -> Float[Tensor, "*row token"]:
         """Logits in float32, within the budget."""
-        with torch.no_grad():
+        with torch.set_grad_enabled(self.adapter.is_tracking):
             return self.survey.unembedding.finish(self.adapter.unembed(state, tokens, self.budget.bytes / 8))
 
     def unembed_with_gradients(self, state: Float[Tensor, "*row width"], tokens: Any = None) -> Tensor:

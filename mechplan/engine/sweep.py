@@ -17,6 +17,7 @@ from mechplan.core.errors import InputError, brief
 from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, Sampling
 from mechplan.core.sites import resid
+from mechplan.core.store.fingerprint import fingerprint
 from mechplan.core.store.folder import Folder, Out
 from mechplan.core.tokens import how_encoded
 from mechplan.engine import noise
@@ -102,6 +103,7 @@ def provenance(
         **run.session.adapter.describe(),
         **how_encoded(run.examples),
         "executor": "+".join(sorted(executors)),
+        "prompts": fingerprint([example.text or example.tokens for example in run.examples]),
         "seed": seed,
         "versions": versions(),
     }

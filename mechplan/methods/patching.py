@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from numbers import Integral
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from mechplan.core.edits import Edit, patch
-from mechplan.core.errors import InputError
+from mechplan.core.errors import InputError, brief
 from mechplan.core.groups import split
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
@@ -18,20 +20,25 @@ from mechplan.core.runtime import Runtime
 from mechplan.core.selection import checked_layers
 from mechplan.core.sites import Site, head, resid
 from mechplan.core.store.folder import Out
+from mechplan.core.units import NEURONS, units_of
+from mechplan.engine.models.readouts import readout
 from mechplan.engine.run import Run
+from mechplan.engine.session import Session
 from mechplan.results.result import Result
 
 Head = tuple[int, int]
 Align = Literal["last"] | None
+Compared: TypeAlias = Pairs | tuple[Run, Run]
 
 
 def patch_residual(
     model: Any,
-    pairs: Pairs,
+    pairs: Compared,
     *,
     positions: Sequence[Position] | str | None = None,
     layers: Iterable[int] | None = None,
     site: Callable[..., Site] = resid,
+    window: int = 1,
     metric: Metric | None = None,
     align: Align = None,
     out: Out = None,
@@ -41,21 +48,33 @@ def patch_residual(
     """The effect of the donor's residual at each (layer, position).
 
     By default every position is swept; prompts of different lengths are aligned at their ends and
-    counted from -1. `site=attn_out` or `site=mlp_out` patches those instead.
+    counted from -1. `site=attn_out` or `site=mlp_out` patches those instead. A `window` patches that many layers
+    together, centred on each. In place of `pairs`, give two runs, (base, donor), which may be edited:
+
+        noised = clean.edit(mp.noise(mp.resid(0, "subject"), 0.4))
+        trace = mp.patch_residual(model, (noised, clean), site=mp.mlp_out, window=5, metric=mp.log_prob("answer"))
     """
-    base, donor = Run.paired(model, pairs, runtime=runtime)
+    if not isinstance(window, Integral) or window < 1:
+        raise InputError(f"window is a number of layers, 1 or more: found {brief(window)}.")
+    base, donor = two_runs(model, pairs, runtime)
+    chosen = chosen_layers(base, layers)
     if positions is None:
         base.edit(patch(resid(0), donor)).check()
         spans = _every_position(base)
     else:
         given = [positions] if isinstance(positions, str | int | slice | Span) else list(positions)
         spans = {p if isinstance(p, int) else str(as_span(p)): as_span(p) for p in given}
+
+    def variant(layer: int, position: Any) -> list[Edit]:
+        near = range(max(0, layer - window // 2), min(base.session.adapter.layers, layer + (window + 1) // 2))
+        return [patch(site(one, pos=spans[position]), donor, align=align) for one in near]
+
     return base.sweep(
-        lambda layer, position: patch(site(layer, pos=spans[position]), donor, align=align),
-        {"layer": chosen_layers(base, layers), "position": list(spans)},
+        variant,
+        {"layer": chosen, "position": list(spans)},
         metric or logit_diff(),
         donor=donor,
-        title=f"Patching {site(0).hook.removeprefix('blocks.0.')}",
+        title=f"Patching {_name(site(chosen[0]))}" + (f", in windows of {window} layers" if window > 1 else ""),
         out=out,
         seed=seed,
     )
@@ -63,7 +82,7 @@ def patch_residual(
 
 def patch_heads(
     model: Any,
-    pairs: Pairs,
+    pairs: Compared,
     *,
     position: Position = None,
     layers: Iterable[int] | None = None,
@@ -77,21 +96,47 @@ def patch_heads(
     """The effect of the donor's output for each (layer, head), at all positions or at `position`.
 
     `site=query`, `key`, `value` or `pattern` patches those instead. Where several heads share keys
-    and values, that axis is called "group". A head that a layer lacks is NaN.
+    and values, that axis is called "group". A head that a layer lacks is NaN. With `site=neurons`, or a function
+    of (layer, which, pos) that gives features, it is called "unit". `pairs` may be two runs, as in `patch_residual`.
     """
-    base, donor = Run.paired(model, pairs, runtime=runtime)
-    axis, counts = head_axis(base, site, layers_with_heads(base))
+    base, donor = two_runs(model, pairs, runtime)
+    chosen = chosen_layers(base, layers)
+    first = site(chosen[0])
+    has_units = units_of(first) is not None or first.hook.endswith(NEURONS)
+    axis, counts = _unit_axis(base, site, chosen) if has_units else head_axis(base, site, layers_with_heads(base))
     return base.sweep(
         lambda layer, one: (
             patch(site(layer, one, pos=position), donor, align=align) if one < counts.get(layer, 0) else None
         ),
-        {"layer": chosen_layers(base, layers), axis: range(max(counts.values()))},
+        {"layer": chosen, axis: range(max(counts.values()))},
         metric or logit_diff(),
         donor=donor,
-        title=f"Patching {site(0).hook.removeprefix('blocks.0.attn.')} at position: {as_span(position)}",
+        title=f"Patching {_name(first).removeprefix('attn.')} at position: {as_span(position)}",
         out=out,
         seed=seed,
     )
+
+
+def two_runs(model: Any, pairs: Compared, runtime: Runtime | None) -> tuple[Run, Run]:
+    """The base's run and the donor's, from pairs or from two runs."""
+    if not (isinstance(pairs, tuple | list) and any(isinstance(run, Run) for run in pairs)):
+        return Run.paired(model, pairs, runtime=runtime)  # type: ignore[arg-type]
+    are_runs = len(pairs) == 2 and all(isinstance(run, Run) and run.model is model for run in pairs)
+    if not are_runs or len(pairs[0]) != len(pairs[1]):
+        raise InputError(f"Found {brief(pairs)}. Give (base, donor): two runs of this model, with as many examples.")
+    base, donor = map(copy.copy, pairs)
+    base.session = donor.session = Session(model, runtime or base.session.runtime)
+    return base, donor
+
+
+def _name(site: Site) -> str:
+    hook = site.hook.split(".", 2)[-1]
+    return f"the features at {hook}" if units_of(site) else "neurons" if hook == NEURONS else hook
+
+
+def _unit_axis(run: Run, site: Callable[..., Site], layers: Sequence[int]) -> tuple[str, dict[int, int]]:
+    found = {layer: readout(run.session, site(layer, 0)) for layer in layers}
+    return "unit", {layer: units.width for layer, units in found.items() if units is not None}
 
 
 def layers_with_heads(run: Run) -> list[int]:

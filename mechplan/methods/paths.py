@@ -15,7 +15,6 @@ from typing import Any, TypeAlias
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.metrics import Answers, Metric, logit_diff
-from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import (
@@ -34,17 +33,18 @@ from mechplan.core.sites import (
     value,
 )
 from mechplan.core.store.folder import Out
+from mechplan.core.units import neurons, units_of
 from mechplan.engine.models.trial import mismatch, some_tokens
 from mechplan.engine.run import Run
-from mechplan.methods.patching import Align, chosen_layers, head_axis, layers_with_heads
+from mechplan.methods.patching import Align, Compared, chosen_layers, head_axis, layers_with_heads, two_runs
 from mechplan.results.result import Result
 
 Ends: TypeAlias = "Site | Iterable[Site] | Callable[..., Site]"
 Sites = tuple[Site, ...]
 
 KINDS: dict[str, tuple[Callable[..., Site], ...]] = {
-    "sender": (head, mlp_out, attn_out, resid),
-    "receiver": (query, key, value, mlp_in),
+    "sender": (head, mlp_out, attn_out, resid, neurons),
+    "receiver": (query, key, value, mlp_in, neurons),
 }
 MIXERS = ("linear_attn", "mamba", "mixer", "ssm", "conv")  # a bridge's names for those that are not attention
 EVERYWHERE = as_span(None)
@@ -52,7 +52,7 @@ EVERYWHERE = as_span(None)
 
 def patch_paths(
     model: Any,
-    pairs: Pairs,
+    pairs: Compared,
     *,
     receivers: Ends,
     senders: Ends = head,
@@ -70,12 +70,14 @@ def patch_paths(
     Senders are heads, MLP or attention outputs, or the residual. Receivers are queries, keys, values and
     MLP inputs, or the logits. Give a site or a list of sites for one set, or a function such as `head` or
     `query` to sweep each of its sites in `layers`. `position` applies to sites that name none of their own.
-    MLPs on the way recompute; `direct` freezes them too.
+    MLPs on the way recompute; `direct` freezes them too. Neurons, and features of these sites, can be either end.
+    `pairs` may be two runs, as in `patch_residual`.
     """
-    base, donor = Run.paired(model, pairs, runtime=runtime)
+    base, donor = two_runs(model, pairs, runtime)
     swept = chosen_layers(base, layers)
     starts, ends = (_End.of(base, *given, position, swept) for given in (("sender", senders), ("receiver", receivers)))
-    frozen, heard = _frozen(base, direct), _positions(ends.example)
+    frozen = _frozen(base, direct)
+    heard = _positions(ends.example)
     base.edit(patch(site, donor, align=align) for site in starts.example).check()
     _warn_if_apart(base, starts.example, ends.example)
     metric = metric or logit_diff()
@@ -86,7 +88,7 @@ def patch_paths(
     def first_stage(sites: Sites) -> Run:
         # With the heads frozen nothing crosses positions, so only those that are received have to run.
         sites = tuple(site.at(heard) if site.pos == EVERYWHERE else site for site in sites)
-        return base.edit(frozen, (patch(site, donor, align=align) for site in sites))
+        return base.edit(_letting_through(sites, frozen, base), (patch(site, donor, align=align) for site in sites))
 
     def variant(*labels: Any) -> list[Edit] | None:
         sent, received = starts.cells[labels[: len(starts.axes)]], ends.cells[labels[len(starts.axes) :]]
@@ -155,7 +157,9 @@ def _name(site: Site) -> str:
         return "the logits"
     kind = next(kind for kinds in KINDS.values() for kind in kinds if _within_layer(kind(0)) == _within_layer(site))
     layer = site.hook.split(".")[1]
-    return f"{kind.__name__} " + (" ".join(f"{layer}.{one}" for one in site.heads) if site.heads else layer)
+    units = units_of(site)
+    some = "" if units is None else f"{len(units.which) if units.which else 'all'} {units.kind}(s) of "
+    return f"{some}{kind.__name__} " + (" ".join(f"{layer}.{one}" for one in site.heads) if site.heads else layer)
 
 
 def _frozen(base: Run, direct: bool) -> list[Edit]:
@@ -166,6 +170,14 @@ def _frozen(base: Run, direct: bool) -> list[Edit]:
             "set apart. Use patch_heads or patch_residual."
         )
     return [patch(site, base) for site in _held(base, direct)]
+
+
+def _letting_through(senders: Sites, frozen: list[Edit], base: Run) -> Iterator[Edit]:
+    """An MLP whose neurons send is held at its neurons, since holding its output would undo their patch."""
+    inner = {site.hook for site in senders if _within_layer(site) == _within_layer(neurons(0))}
+    for edit in frozen:
+        own = edit.site.hook.replace(_within_layer(mlp_out(0)), _within_layer(neurons(0)))
+        yield patch(Site(own), base) if own in inner else edit
 
 
 def _held(run: Run, direct: bool) -> Iterator[Site]:

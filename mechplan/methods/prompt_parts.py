@@ -2,32 +2,64 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from mechplan import views
-from mechplan.core.errors import brief
+from mechplan.core import circuit_parts
+from mechplan.core.errors import InputError, brief
 from mechplan.core.sites import pattern
 from mechplan.core.tokens import Example
 from mechplan.engine.run import Run
 from mechplan.methods.patching import Head, head_names
+from mechplan.results.report import Report
 
 LISTED_PAIRS = 40
 DRAWN_TOKENS = 128
 
 
+def attention(run: Run, heads: Iterable[Any], example: int = 0) -> Report:
+    """The attention of some `heads`, each (layer, head), on one `example` of a `run`, under its edits.
+
+    A notebook shows it in circuitsvis, and a `Report` takes it as a part. It shows a prompt's last 128 tokens.
+
+        mp.attention(run, [(8, 6), (9, 9)]).save_figures("attention.pdf")
+    """
+    if not isinstance(run, Run):
+        raise InputError(f"Attention is drawn for a run: found {brief(run)}. Give Run(model, prompts).")
+    named = list(circuit_parts.read("heads", heads) or ())
+    if not named:
+        raise InputError("Name at least one head, as in [(8, 6)].")
+    one = _alone(run, example)
+    title = f"Attention of {', '.join(head_names(named))}"
+    cut = _cut(one.examples[0])
+    return Report(title, [*([f"The prompt{cut}"] if cut else []), _attention_view(one, named)])
+
+
 def attention_parts(run: Run, heads: Sequence[Head], index: int = 0) -> Iterator[Any]:
-    """Some heads' attention on one prompt, in circuitsvis. A long prompt shows its last tokens."""
-    example = run.examples[index]
-    shown = slice(-DRAWN_TOKENS, None)
-    (weights,) = run.on([example.tokens]).stream(*(pattern(layer, one, shown) for layer, one in heads))
-    cut = f", its last {DRAWN_TOKENS} tokens" if len(example.tokens) > DRAWN_TOKENS else ""
+    one = _alone(run, index)
     yield views.heading("What the heads attend to")
-    yield f"The base prompt of pair {example.id}{cut}"
+    yield f"The base prompt of pair {one.examples[0].id}{_cut(one.examples[0])}"
+    yield _attention_view(one, heads)
+
+
+def _alone(run: Run, index: int) -> Run:
+    if run.hooks and len(run) > 1:
+        raise InputError("A raw hook may index the batch, so its run can't be cut. Draw a run of one example.")
+    return run.subset([index])
+
+
+def _cut(example: Example) -> str:
+    return f", its last {DRAWN_TOKENS} tokens" if len(example.tokens) > DRAWN_TOKENS else ""
+
+
+def _attention_view(run: Run, heads: Sequence[Head]) -> Any:
+    shown = slice(-DRAWN_TOKENS, None)
+    (weights,) = run.stream(*(pattern(layer, one, shown) for layer, one in heads))
     stacked = torch.stack([one[:, 0, shown].cpu() for one in weights]).numpy()
-    yield views.attention(example.words[shown], stacked, head_names(heads))
+    return views.attention(run.examples[0].words[shown], stacked, head_names(heads))
 
 
 def pairs_table(base: Run, donor: Run) -> Any:

@@ -58,7 +58,7 @@ def strongest(result: Values, count: int) -> Strongest:
 
 def clear(result: Values, cells: Cells) -> Bool[np.ndarray, "cell"]:
     """Which of these cells clear a band that holds for all of the result's at once."""
-    if not len(cells) or not _zero_is_no_effect(result):
+    if not len(cells) or not zero_is_no_effect(result):
         return np.zeros(len(cells), dtype=bool)
     intervals = intervals_of(result)
     band = intervals.band(_changes(result, some) for some in _slices(result))
@@ -72,7 +72,7 @@ def counted(result: Values) -> str:
 
 def clear_words(result: Values, mark: str, shown: Bool[np.ndarray, "*cell"]) -> str:
     count = math.prod(result.values.shape[:-1])
-    if count == 1 or not _zero_is_no_effect(result):
+    if count == 1 or not zero_is_no_effect(result):
         return ""
     if shown.any():
         return f"{mark} marks an effect that is clear, allowing for all {count:,} cells."
@@ -108,7 +108,8 @@ def groups(result: Values) -> Sequence[Hashable]:
 
 def _estimates(result: Values, cells: Cells) -> Estimate:
     intervals = intervals_of(result)
-    estimate = _of_outcomes if _holds_outcomes(result) else _of_numbers
+    estimate = _of_outcomes if holds_outcomes(result) else _of_numbers
+    estimate = _of_changed_outcomes if result.provenance.get("of_outcomes") else estimate
     found = [np.stack(estimate(result, intervals, _changes(result, some))) for some in _slices(result, cells)]
     return Estimate(*np.concatenate([np.zeros((3, 0)), *found], axis=1))
 
@@ -125,16 +126,23 @@ def _of_outcomes(result: Values, intervals: Intervals, changes: Float[np.ndarray
     return intervals.with_unseen(_of_numbers(result, intervals, changes), limits.min(0), limits.max(0))
 
 
-def _holds_outcomes(result: Values) -> bool:
+def _of_changed_outcomes(result: Values, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
+    return intervals.with_unseen(intervals.mean(changes), -1, 1)
+
+
+def holds_outcomes(result: Values) -> bool:
     """Whether every value is 0 or 1."""
+    if "difference_of" in result.provenance:
+        return False
     ends = [end.values for end in (result.base, result.donor) if end is not None]
     values = (_values(result, some) for some in _slices(result))
     return all(is_binary(some).all() for some in chain(ends, values))
 
 
-def _zero_is_no_effect(result: Values) -> bool:
+def zero_is_no_effect(result: Values) -> bool:
     """Rates and attention weights are above 0 with no effect at all."""
-    return result.base is not None or any((_values(result, some) < 0).any() for some in _slices(result))
+    is_change = result.base is not None or "difference_of" in result.provenance
+    return is_change or any((_values(result, some) < 0).any() for some in _slices(result))
 
 
 def _slices(result: Values, cells: Cells | None = None) -> Iterator[Cells]:

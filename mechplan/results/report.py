@@ -13,14 +13,16 @@ from mechplan import views
 from mechplan.core.errors import InputError, brief
 from mechplan.core.store.files import plain, read_versioned, write_atomic, write_json
 from mechplan.results import drawing
+from mechplan.results.circuit import Circuit
 from mechplan.results.result import Result
+from mechplan.views import printing
 from mechplan.views.blocks import Block
 
 FORMAT_VERSION = 1
 
 
 class Report:
-    """A title, the finding in a sentence, and parts to draw: results, text or figures.
+    """A title, the finding in a sentence, and parts to draw: results, text, figures, circuits or other reports.
 
     The keys of `summary` are attributes too (`report.verdict`). `results` holds the sweeps behind it.
     """
@@ -46,7 +48,12 @@ class Report:
         return summary[name]
 
     def save(self, out: str | PathLike[str]) -> Path:
-        """Write `summary.json`, the results and the page into a folder. Returns the page's path."""
+        """Write `summary.json`, the results and the page into the folder `out`. Returns the page's path.
+
+        A name that ends in .pdf, .svg or .png gets the figures instead, as from `save_figures`.
+        """
+        if printing.is_picture(out) and not Path(out).expanduser().is_dir():
+            return self.save_figures(out)[0]
         folder = Path(out).expanduser()
         for name, result in self.results.items():
             result.save(folder / "results" / f"{name}.safetensors")
@@ -54,6 +61,13 @@ class Report:
         write_json(folder / "report.json", {**page, "blocks": self.blocks}, indent=None)
         write_json(folder / "summary.json", self.summary)
         return self.write_html(folder / "report.html")
+
+    def save_figures(self, path: str | PathLike[str]) -> list[Path]:
+        """Write every figure for print, with no browser, and return the files.
+
+        A `path` that ends in .pdf gets a page for each. One in .svg or .png is numbered: fig-1.svg, fig-2.svg.
+        """
+        return printing.save(self.blocks, path)
 
     def write_html(self, path: str | PathLike[str]) -> Path:
         """Write the page alone, as one file that needs no network."""
@@ -87,7 +101,7 @@ class Report:
 
 
 def _drawn(part: Any) -> list[Block]:
-    """The blocks for one part of a report: a result, text, a plotly figure or a block."""
+    """The blocks for one part of a report."""
     if isinstance(part, str):
         return [views.text(part)]
     if isinstance(part, go.Figure):
@@ -96,4 +110,8 @@ def _drawn(part: Any) -> list[Block]:
         return [part]
     if isinstance(part, Result):
         return drawing.blocks(part)
-    raise InputError(f"A report can draw results, text and plotly figures: found {brief(part)}.")
+    if isinstance(part, Report):
+        return part._page_blocks()
+    if isinstance(part, Circuit):
+        return [part._block()]
+    raise InputError(f"A report can draw results, text, plotly figures, circuits and reports: found {brief(part)}.")

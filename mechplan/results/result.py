@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import plotly.graph_objects as go
 import xarray as xr
 from jaxtyping import Float
 
@@ -22,6 +23,8 @@ from mechplan.core.stats import Estimate, decimals, nanmean
 from mechplan.core.store.folder import read_tensors, write_tensors
 from mechplan.core.store.tables import write_table
 from mechplan.results import cells, drawing
+from mechplan.results.difference import difference
+from mechplan.views import printing
 
 FORMAT_VERSION = 1
 FILE_NAME = "result.safetensors"
@@ -89,6 +92,8 @@ class Result:
 
     @property
     def units(self) -> str:
+        if "units" in self.provenance:
+            return str(self.provenance["units"])
         metric = self.provenance.get("metric", "metric")
         if self.donor is not None:
             return "effect (0 = base, 1 = donor)"
@@ -104,11 +109,32 @@ class Result:
             return pd.DataFrame([{name: float(column) for name, column in columns.items()}])
         return columns.to_dataframe(dim_order=self.values.dims[:-1]).reset_index()
 
+    def figure(self) -> go.Figure:
+        """The picture that a notebook shows, as a plotly figure."""
+        return go.Figure(drawing.figure(self)["figure"])
+
+    def plot(self, ax: Any = None) -> Any:
+        """The same picture in matplotlib, on `ax` or in a new figure. Returns the Axes."""
+        return printing.plot(drawing.figure(self), ax)
+
+    def __sub__(self, other: Result) -> Result:
+        """The difference of two results' effects on the same examples, with a paired interval."""
+        if not isinstance(other, Result):
+            return NotImplemented
+        values, facts = difference(self, other)
+        return Result(values, provenance=facts)
+
     def to_csv(self, path: str | PathLike[str]) -> None:
         write_table(self.table(), path)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, or `result.safetensors` in a folder."""
+        """Write one safetensors file at `path`, or `result.safetensors` in that folder.
+
+        A name that ends in .pdf, .svg or .png gets the figure instead.
+        """
+        if printing.is_picture(path):
+            printing.save([drawing.figure(self)], path)
+            return
         arrays = {name: x.values for name in ("values", "base", "donor") if (x := getattr(self, name)) is not None}
         axes = [[name, self.values[name].values] for name in self.values.dims]
         write_tensors(_file(path), {**arrays, "axes": axes, "provenance": self.provenance}, FORMAT_VERSION)
@@ -132,7 +158,8 @@ class Result:
         rows = pd.DataFrame(shown.labels | texts | marks).to_string(index=False)
         heading = f"{self.units}, {cells.counted(self)}; the largest:"
         notes = [cells.clear_words(self, "*", shown.clear), cells.noise_words(self.provenance)]
-        return "\n".join(filter(None, [heading, rows, *notes]))
+        checked = views.console("", drawing.checked(self))
+        return "\n".join(filter(None, [heading, rows, *notes, checked[1:]]))
 
     def _repr_html_(self) -> str:
         return views.frame(drawing.blocks(self))

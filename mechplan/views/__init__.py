@@ -1,7 +1,7 @@
 """Figures and the report page. Nothing here needs a model or the network."""
 
 from mechplan.views.blocks import attention, coloured_tokens, heading, table, text
-from mechplan.views.figures import bars, curves, figure, heatmap, label
+from mechplan.views.figures import bars, curves, figure, heatmap, label, token_map
 from mechplan.views.pages import console, frame, page
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "page",
     "table",
     "text",
+    "token_map",
 ]

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
 from jaxtyping import Float
 
-from mechplan.core.edges import Circuit, EdgeGraph
+from mechplan.core.edges import EdgeGraph, Edges
 from mechplan.core.stats import Estimate
 from mechplan.views.blocks import Block
-from mechplan.views.figures import COLOURS, CONTROL, figure
+from mechplan.views.figures import COLOURS, CONTROL, figure, label
 
 INTO = {"q": "into queries", "k": "into keys", "v": "into values"}
 OTHER = "into MLPs and logits"
 NAMED_HEADS = 10
+DRAWN_EDGES = 80
+PARTS_IN_A_LINE = 4
 
 
 class Link(NamedTuple):
@@ -28,7 +31,7 @@ class Link(NamedTuple):
 
 
 def circuit_figure(
-    graph: EdgeGraph, circuit: Circuit, scores: Float[np.ndarray, "edge"], count: int, title: str
+    graph: EdgeGraph, circuit: Edges, scores: Float[np.ndarray, "edge"], count: int, title: str
 ) -> Block:
     """The first `count` edges. One into a group's keys or values is drawn to each of the circuit's heads there."""
     links, names = list(_links(graph, circuit, scores, count)), [*graph.senders, "logits"]
@@ -38,7 +41,9 @@ def circuit_figure(
     for kind in filter({link.kind for link in links}.__contains__, colours):
         plot.add_scatter(x=[None], y=[None], mode="lines", line_color=colours[kind], name=kind, legendgroup=kind)
     for link in reversed(links):
-        width = 0.6 + 5 * (abs(link.score) / largest) ** 0.5
+        is_scored = np.isfinite(link.score)
+        width = 0.6 + 5 * (abs(link.score) / largest) ** 0.5 if is_scored else 2
+        words = f"{names[link.start]} to {names[link.end]}, {link.kind}" + (f": {link.score:.3f}" if is_scored else "")
         plot.add_scatter(
             **_arc(places[link.start], places[link.end], list(colours).index(link.kind)),
             mode="lines",
@@ -49,7 +54,7 @@ def circuit_figure(
                 "shape": "spline",
             },
             opacity=0.65,
-            hovertemplate=f"{names[link.start]} to {names[link.end]}, {link.kind}: {link.score:.3f}<extra></extra>",
+            hovertemplate=f"{words}<extra></extra>",
             legendgroup=link.kind,
             showlegend=False,
         )
@@ -62,10 +67,46 @@ def circuit_figure(
     return figure(plot.update_layout(legend={"orientation": "h", "y": 0}), title, height=140 + 46 * rows)
 
 
-def _links(graph: EdgeGraph, circuit: Circuit, scores: Float[np.ndarray, "edge"], count: int) -> Iterator[Link]:
+def named_edges_figure(
+    edges: Sequence[tuple[str, str]], scores: Sequence[float] | None, shape: Mapping[str, int] | None
+) -> Block:
+    """With no `shape`, the model is the smallest that has these edges, and each head has its own keys."""
+    numbers = [[*map(int, re.findall(r"\d+", name)), 0, 0][:2] for edge in edges for name in edge]
+    layers, heads = (np.max(numbers, axis=0) + 1).tolist()
+    graph = EdgeGraph(shape["layers"], shape["heads"], shape["groups"]) if shape else EdgeGraph(layers, heads, heads)
+    circuit = graph.numbered(edges)
+    strengths = np.zeros(len(graph))
+    strengths[circuit] = scores if scores and len(scores) == len(edges) else np.nan
+    which = "strongest" if scores else "first"
+    title = f"The {DRAWN_EDGES} {which} of its {len(edges):,} edges" if len(edges) > DRAWN_EDGES else ""
+    return circuit_figure(graph, circuit, strengths, DRAWN_EDGES, title)
+
+
+def parts_figure(parts: Sequence[tuple[int, str, str]], title: str) -> Block:
+    """Each (layer, name, positions) in a grid of layers by positions."""
+    cells = defaultdict(list)
+    for layer, name, place in parts:
+        cells[layer, place].append(name)
+    layers = sorted({layer for layer, _ in cells})
+    places = list(dict.fromkeys(place for _, place in sorted(cells)))
+    plot = go.Figure()
+    most = 1
+    for (layer, place), names in cells.items():
+        lines = [", ".join(names[first : first + PARTS_IN_A_LINE]) for first in range(0, len(names), PARTS_IN_A_LINE)]
+        most = max(most, len(lines))
+        box = {"showarrow": False, "bgcolor": "white", "bordercolor": "#333", "borderpad": 3}
+        plot.add_annotation(x=places.index(place), y=layers.index(layer), text="<br>".join(lines), **box)
+    for update, names in ((plot.update_xaxes, places), (plot.update_yaxes, list(map(str, layers)))):
+        ticks = {"tickvals": list(range(len(names))), "ticktext": [label(name) for name in names]}
+        update(range=[-0.5, len(names) - 0.5], zeroline=False, **ticks)
+    return figure(plot, title, "positions", "layer", height=140 + (14 + 18 * most) * len(layers))
+
+
+def _links(graph: EdgeGraph, circuit: Edges, scores: Float[np.ndarray, "edge"], count: int) -> Iterator[Link]:
     senders, receivers = (ends[circuit] for ends in graph.ends)
     for edge, sender, receiver in zip(circuit[:count], senders, receivers, strict=False):
-        nodes = np.intersect1d(np.flatnonzero(graph.feeds[receiver]), senders).tolist() or [len(graph.senders)]
+        fed = np.flatnonzero(graph.feeds[receiver])
+        nodes = np.intersect1d(fed, senders).tolist() or fed.tolist() or [len(graph.senders)]
         kind = INTO.get(graph.receivers[receiver].split()[-1], OTHER)
         yield from (Link(int(sender), node, kind, float(scores[edge])) for node in nodes)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import plotly.graph_objects as go
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from mechplan.core.stats import Estimate
 from mechplan.views.blocks import Block
@@ -24,6 +24,11 @@ _AXIS = {"gridcolor": "#e8e8e8", "zerolinecolor": "#999999", "automargin": True}
 def label(value: Any) -> Any:
     """Users' text for a plot: plotly would read markup in it."""
     return html.escape(value, quote=False).replace("\n", "\\n") if isinstance(value, str) else value
+
+
+def literal(words: str) -> str:
+    """Users' text for matplotlib, which would read mathematics between dollar signs."""
+    return words.replace("$", r"\$")
 
 
 def figure(plot: go.Figure, title: str = "", x_title: str = "", y_title: str = "", height: int = 380) -> Block:
@@ -103,15 +108,20 @@ def heatmap(
     units: str = "effect",
     bounds: tuple[np.ndarray, np.ndarray] | None = None,
     marked: Bool[np.ndarray, "row column"] | None = None,
+    signed: bool = True,
 ) -> Block:
-    """A map centred on zero. A cell that was not measured is grey; `bounds` show on hover, `marked` as dots."""
+    """A map centred on zero, or unless `signed`, starting there. `bounds` show on hover, and `marked` as dots.
+
+    A cell that was not measured is grey.
+    """
+    largest = float(np.nanmax(values, initial=0)) or 1
+    scale = {"colorscale": "RdBu", "zmid": 0} if signed else {"colorscale": "Blues", "zmin": 0, "zmax": largest}
     xs, ys = ([label(value) for value in np.asarray(axis).tolist()] for axis in (columns, rows))
     grid = go.Heatmap(
         z=np.asarray(values, dtype=float).tolist(),
         x=xs,
         y=ys,
-        colorscale="RdBu",
-        zmid=0,
+        **scale,
         colorbar={"title": {"text": label(units), "side": "right"}},
         customdata=None if bounds is None else np.stack(bounds, -1).round(4).tolist(),
         hovertemplate=f"{label(y_title)} %{{y}}, {label(x_title)} %{{x}}: %{{z:.3f}}"
@@ -124,6 +134,28 @@ def heatmap(
     if marked is not None and marked.any():
         plot.update_traces(text=np.where(marked, DOT, "").tolist(), texttemplate="%{text}", textfont_size=14)
     return figure(plot, title, x_title, y_title, height=min(800, max(300, 140 + 22 * len(ys))))
+
+
+def token_map(
+    words: Shaped[np.ndarray, "row column rank"],
+    chances: Float[np.ndarray, "row column rank"],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    title: str,
+) -> Block:
+    """Each cell's likeliest token, coloured by its probability. The next ones show on hover."""
+    titles: dict[str, Any] = {"title": title, "x_title": "position", "y_title": "entering layer"}
+    plot = go.Figure(heatmap(chances[..., 0], rows, columns, **titles, units="probability", signed=False)["figure"])
+    lines = np.vectorize(lambda word, chance: f"{label(repr(word))}: {chance:.3f}", "O")(words, chances)
+    return figure(
+        plot.update_traces(
+            zmax=1,
+            text=[[label(word) for word in row] for row in words[..., 0]],
+            texttemplate="%{text}",
+            customdata=[["<br>".join(cell) for cell in row] for row in lines],
+            hovertemplate="%{customdata}<extra></extra>",
+        )
+    )
 
 
 def _ticks(values: Sequence[Any]) -> dict[str, Any]:

@@ -161,7 +161,7 @@ OWN = {
     "discover one.csv --model small": "one distinct pair",
     "discover ids.csv --model small": "token id 99999",
     "discover --metric ~draft/mine.py:mine": "no file",
-    "rhyme --heads 3.0": "no head 3.0",
+    "rhyme --heads 3.0": "no layer 3",
     "rhyme --model hybrid --heads 0.0": "no attention heads",
     "rhyme --n-ctx 8193 --dry-run": "only 8192 positions",
     "rhyme --model organism:rhyme-handoff --n-ctx 24": "context holds 24",

@@ -45,6 +45,9 @@ def block_of(session: Session, chunk: Chunk, cells: Cells, values: Sequence[Any]
         if isinstance(kind, Column):
             value = [_entry(chunk.example(cell).columns[kind.name], home) for cell in cells.tolist()]
         elif isinstance(kind, Read):
+            if kind.readout is not None:
+                with session.adapter.evaluating():
+                    value = kind.readout.read(value)
             value = (value.float() if value.is_floating_point() else value).to(home)
             peaks.append(_peaks(value.reshape(len(cells), -1), kind.point.keyed))
         finished.append(value)

@@ -51,7 +51,7 @@ def harvest(session: Session, chunk: Chunk, shelves: Shelves, cells: Cells, text
 
 
 def _size(read: Read, found: Found, cell: int) -> int:
-    return int(found.slots.counts[cell]) * read.point.size(read.heads, int(found.keys[cell]))
+    return int(found.slots.counts[cell]) * read.size(int(found.keys[cell]))
 
 
 def _slices(session: Session, shelves: Shelves, read: Read, found: Found, cells: Cells) -> Tensor:
@@ -75,22 +75,23 @@ class _Answers:
         entries = found.slots.entries(cells)
         tokens, answers, normalised = (column[entries] for column in found.terms)
         picks = shelves.plan.layout.pick(found.shelf, found.slots.values[entries])
-        scores = np.zeros(len(entries))
+        scores = torch.zeros(len(entries), dtype=torch.float64)
         for normalise in np.unique(normalised).tolist():
             some = normalised == normalise
-            scores[some] = _scores(session, shelves, found, picks[some], tokens[some], normalise)
+            scores[torch.from_numpy(some)] = _scores(session, shelves, found, picks[some], tokens[some], normalise)
         cell = owners(found.slots.counts[cells])
         counts = largest(cell, answers + 1, len(cells))
         self.places = Ragged(np.arange(counts.sum()), counts)
-        self.totals = np.bincount(self.places.starts[cell] + answers, scores).astype(np.float32)
+        owner = torch.from_numpy(self.places.starts[cell] + answers)
+        self.totals = scores.new_zeros(counts.sum()).index_add(0, owner, scores).float()
 
     def of(self, some: Numbers) -> Float[Tensor, "cell answer"]:
-        return torch.from_numpy(self.totals[self.places.entries(some)].reshape(len(some), -1))
+        return self.totals[torch.from_numpy(self.places.entries(some))].reshape(len(some), -1)
 
 
 def _scores(
     session: Session, shelves: Shelves, found: Found, picks: Numbers, tokens: Numbers, normalise: bool
-) -> Float[np.ndarray, "term"]:
+) -> Float[Tensor, "term"]:
     """Each state's logit for its token, or its log-probability."""
     order = np.argsort(picks, kind="stable")
     states = distinct(picks)
@@ -106,6 +107,4 @@ def _scores(
         logits = session.unembed(shelves.at(found.shelf, states[first : first + count]), wanted)
         index = Indices(rows[some] - first, own if wanted is None else np.searchsorted(wanted, own))
         parts.append((logits.log_softmax(-1) if normalise else logits)[index.on(logits.device)])
-    scores = np.zeros(len(picks))
-    scores[order] = torch.cat(parts).cpu().numpy()
-    return scores
+    return torch.cat(parts).cpu().double()[torch.from_numpy(order.argsort())]

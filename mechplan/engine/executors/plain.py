@@ -132,23 +132,26 @@ def _blocks(
         ]
         groups[tuple(getattr(value, "shape", None) for value in values)].append((cell, *values))
     for group in groups.values():
-        count = session.budget.rows(1 + 16 * sum(value.numel() for value in group[0] if isinstance(value, Tensor)))
+        count = session.budget.rows(1 + 16 * sum(map(_size, chunk.kinds, group[0][1:])))
         for first in range(0, len(group), count):
             numbers, *columns = zip(*group[first : first + count], strict=True)
             stacked = [torch.stack(one) if isinstance(one[0], Tensor) else list(one) for one in columns]
             yield block_of(session, chunk, np.array(numbers), stacked)
 
 
+def _size(kind: Any, value: Any) -> int:
+    if not isinstance(kind, Read):
+        return 0
+    return value.numel() + (len(value) * kind.readout.count if kind.readout else 0)
+
+
 def _value(taps: Sequence[Tap]) -> Tensor:
     """A slice, or for answers, each one's terms summed."""
     if taps[0].terms is None:
         return taps[0].value
-    totals: dict[int, float] = defaultdict(float)
-    for tap in taps:
-        assert tap.terms is not None
-        for answer, score in zip(tap.terms[1], tap.value.tolist(), strict=True):
-            totals[answer] += score
-    return torch.tensor([totals[answer] for answer in sorted(totals)])
+    scores = torch.cat([tap.value for tap in taps]).cpu().double()
+    answers = torch.tensor([answer for tap in taps if tap.terms for answer in tap.terms[1]])
+    return scores.new_zeros(int(answers.max()) + 1).index_add(0, answers, scores).float()
 
 
 def _write(passes: Passes, chunk: Chunk, taps: Sequence[Sequence[Sequence[Tap]]], live: list[Draft]) -> None:

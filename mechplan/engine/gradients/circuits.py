@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from einops import einsum
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from mechplan.core.edges import Circuit, EdgeGraph, Stage
+from mechplan.core.edges import EdgeGraph, Edges, Stage
 from mechplan.core.metrics import Metric
+from mechplan.core.positions import Span
 from mechplan.core.sites import logits
+from mechplan.core.tokens import Example
 from mechplan.engine.gradients.estimates import INPUT, sender_spots
 from mechplan.engine.gradients.passes import Batch, in_batches
 from mechplan.engine.gradients.scoring import Finals
@@ -27,9 +30,44 @@ if TYPE_CHECKING:
 Activation = Float[Tensor, "line pos ..."]
 
 
-def circuit_scores(graph: EdgeGraph, circuits: Sequence[Circuit], batch: Batch) -> Float[Tensor, "pair circuit"]:
+def circuit_scores(graph: EdgeGraph, circuits: Sequence[Edges], batch: Batch) -> Float[Tensor, "pair circuit"]:
     donor, _ = batch.record(sender_spots(batch.wiring), donor=True)
     return torch.stack([batch.scores(_Pass(batch, graph, donor, circuit).run()) for circuit in circuits], dim=1)
+
+
+def placed_scores(
+    graph: EdgeGraph,
+    circuits: Sequence[Mapping[Span | None, Edges]],
+    means: Callable[[Example], Mapping[Spot, Tensor]] | None,
+    batch: Batch,
+) -> Float[Tensor, "pair circuit"]:
+    """For circuits whose edges are kept only at some spans. With `means`, those stand in for the donor's values."""
+    donor = batch.record(sender_spots(batch.wiring), donor=True)[0] if means is None else _means(batch, means)
+    beyond = None if means is None else ~_tokens_at(batch, Span())  # where an answer goes on, there is no mean
+    scores = []
+    for circuit in circuits:
+        one = _Pass(batch, graph, donor, circuit.get(None, np.arange(0)))
+        one.spared = [(graph.matrix(some), _tokens_at(batch, at)) for at, some in circuit.items() if at is not None]
+        one.spared += [] if beyond is None else [(graph.exists, beyond)]
+        scores.append(batch.scores(one.run()))
+    return torch.stack(scores, dim=1)
+
+
+def _means(batch: Batch, means: Callable[[Example], Mapping[Spot, Tensor]]) -> dict[Spot, Tensor]:
+    """In the shapes, and on the devices, of the senders' own outputs."""
+    seen, _ = batch.record(sender_spots(batch.wiring))
+    found = {spot: torch.zeros_like(own) for spot, own in seen.items()}
+    for spot, values in found.items():
+        known = pad_sequence([means(example)[spot] for example in batch.examples], batch_first=True)
+        values[:, : known.shape[1]] = known.to(values)
+    return found
+
+
+def _tokens_at(batch: Batch, span: Span) -> Bool[np.ndarray, "token"]:
+    found = np.zeros((len(batch.lines), max(len(line.base) - line.start for line in batch.lines)), dtype=bool)
+    for own, line, example in zip(found, batch.lines, batch.examples, strict=True):
+        own[[position - line.start for position in example.positions(span) if position >= line.start]] = True
+    return found.ravel()
 
 
 def checked_graph(run: Run) -> EdgeGraph:
@@ -73,13 +111,17 @@ def _share(left: Float[Tensor, "... width"], whole: Float[Tensor, "... width"]) 
 class _Pass:
     """Notes how far each sender is from its donor value, and adds that to the receivers that it is cut off from."""
 
-    def __init__(self, batch: Batch, graph: EdgeGraph, donor: dict[Spot, Tensor], circuit: Circuit):
-        self.batch, self.wiring, self.graph, self.donor = batch, batch.wiring, graph, donor
+    def __init__(self, batch: Batch, graph: EdgeGraph, donor: dict[Spot, Tensor], circuit: Edges):
+        self.batch = batch
+        self.wiring = batch.wiring
+        self.graph = graph
+        self.donor = donor
         lines, positions, width = donor[INPUT].shape
         self.gaps = torch.empty(lines * positions, len(graph.senders), width, device=donor[INPUT].device)
         self.cut = torch.from_numpy(~graph.matrix(circuit)).to(self.gaps.device).T.float()  # read only upstream
         self.inputs: dict[str, Tensor] = {}  # changes to the running layer's normed residual, for "q", "k" and "v"
         self.normed: list[_NormedHeads] = []
+        self.spared: list[tuple[np.ndarray, np.ndarray]] = []  # more edges, each set with the tokens that keep it
 
     def run(self) -> Finals:
         watchers: dict[Spot, Any] = {}
@@ -109,9 +151,13 @@ class _Pass:
         """Each receiver's own copy of the residual stream."""
         cut = self.cut[stage.receivers, : stage.upstream]
         weights = cut.repeat(len(self.gaps), 1, 1)
+        for edges, tokens in self.spared:
+            kept = tokens[:, None, None] & edges[: stage.upstream, stage.receivers].T
+            weights = weights.masked_fill(torch.from_numpy(kept).to(weights.device), 0)
         stream = x.flatten(0, 1).to(self.gaps)[:, None]
         if layers := [heads for heads in self.normed if heads.senders.stop <= stage.upstream]:
-            inverses = [heads.inverse_scales(cut[:, heads.senders]) for heads in layers]
+            mixes = weights if self.spared else cut
+            inverses = [heads.inverse_scales(mixes[..., heads.senders]) for heads in layers]
             for heads, inverse in zip(layers, inverses, strict=True):
                 weights[:, :, heads.senders] *= inverse[..., None]
             rescaled = [
@@ -152,6 +198,6 @@ class _NormedHeads:
         self.output = terms[:, -1] * self.norm.gain
         self.products = terms @ terms.mT / terms.shape[-1]
 
-    def inverse_scales(self, cut: Float[Tensor, "receiver head"]) -> Float[Tensor, "token receiver"]:
+    def inverse_scales(self, cut: Float[Tensor, "*each receiver head"]) -> Float[Tensor, "token receiver"]:
         mix = torch.nn.functional.pad(cut, (0, 1), value=1.0)
         return (((mix @ self.products.to(mix)) * mix).sum(-1).clamp(min=0) + self.norm.eps).rsqrt()

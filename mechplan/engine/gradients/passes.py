@@ -49,28 +49,31 @@ def check_pairs(base: Run, donor: Run, metric: Metric) -> None:
     base.check(final(), *metric.reads)
 
 
-def check_equal_lengths(base: Run, donor: Run) -> None:
-    each_row(_check_lengths, zip(base.examples, donor.examples, strict=True), DROP_UNALIGNED)
+def check_equal_lengths(base: Run, donor: Run, why: str = "edges and gradients compare them", fix: str = "") -> None:
+    def check(pair: tuple[Example, Example]) -> None:
+        ours, theirs = pair
+        if len(ours.tokens) != len(theirs.tokens):
+            raise InputError(
+                f"{ours.where}: the base has {len(ours.tokens)} tokens and the donor {len(theirs.tokens)}, and "
+                f"{why} position by position. Use words of equal length{fix}."
+            )
 
-
-def _check_lengths(pair: tuple[Example, Example]) -> None:
-    ours, theirs = pair
-    if len(ours.tokens) != len(theirs.tokens):
-        raise InputError(
-            f"{ours.where}: the base has {len(ours.tokens)} tokens and the donor {len(theirs.tokens)}, and "
-            "edges and gradients compare them position by position. Use words of equal length."
-        )
+    each_row(check, zip(base.examples, donor.examples, strict=True), DROP_UNALIGNED)
 
 
 def in_batches(
-    base: Run, donor: Run, metric: Metric, work: Callable[[Batch], Float[Tensor, "pair ..."]]
+    base: Run, donor: Run | None, metric: Metric, work: Callable[[Batch], Float[Tensor, "pair ..."]]
 ) -> Iterator[Found]:
-    """`work` on as many pairs at a time as fit in memory. Between batches, the model is as the caller left it."""
+    """`work` on as many pairs at a time as fit in memory. With no donor, no start is shared, and every token runs.
+
+    Between batches, the model is as the caller left it.
+    """
     session = base.session
     session.refresh()
     wiring = Wiring(session)
     reuse = can_reuse(base)
-    lines = [lines_of(pair, base.examples[pair], donor.examples[pair], metric, reuse) for pair in range(len(base))]
+    partners = enumerate(zip(base.examples, (base if donor is None else donor).examples, strict=True))
+    lines = [lines_of(pair, *both, metric, reuse and donor is not None) for pair, both in partners]
 
     def run(pairs: Sequence[int]) -> Tensor:
         return work(Batch(wiring, base, metric, [line for pair in pairs for line in lines[pair]], reuse))
@@ -78,7 +81,7 @@ def in_batches(
     # Whole passes take one pair each, and so have no padding to go wrong.
     for batch in _batches(session, metric, lines) if reuse else [[pair] for pair in range(len(base))]:
         for pairs, figures in fitted(session, run, batch):
-            _check_finite(base, pairs, figures)
+            check_finite(base, pairs, figures)
             yield pairs, figures
 
 
@@ -96,6 +99,7 @@ class Batch:
     def __init__(self, wiring: Wiring, base: Run, metric: Metric, lines: Sequence[Line], reuse: bool):
         self.wiring = wiring
         self.lines = lines
+        self.examples = [base.examples[line.pair] for line in lines]
         self.scores = Scorer(base, metric, lines)
         self._prefixes = Prefixed(base.session, [line.base[: line.start] for line in lines]) if reuse else None
 
@@ -122,7 +126,7 @@ class Batch:
         return totals.index_add_(0, torch.tensor(owners, device=values.device), values)
 
 
-def _check_finite(base: Run, pairs: Sequence[int], figures: Float[np.ndarray, "pair ..."]) -> None:
+def check_finite(base: Run, pairs: Sequence[int], figures: Float[np.ndarray, "pair ..."]) -> None:
     for pair, own in zip(pairs, figures, strict=True):
         if not np.isfinite(own).all():
             dtype = base.session.adapter.describe()["dtype"]

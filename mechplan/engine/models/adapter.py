@@ -53,6 +53,7 @@ class Adapter(ABC):
         self.context = context_length(model)
         self.kv_heads = int(getattr(self.cfg, "n_key_value_heads", None) or self.heads)
         self.turn = lock_of(model)  # held while our hooks are on the model, or the user's are looked at
+        self.is_tracking = False
         self.encoder = Encoder(model.tokenizer, bool(self.cfg.default_prepend_bos))
 
     @abstractmethod
@@ -198,9 +199,9 @@ class Adapter(ABC):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """No dropout and no gradients; each module's mode comes back afterwards."""
+        """No dropout, and no gradients unless `tracking`. Each module's mode comes back afterwards."""
         # Inference mode would hide whether a hook writes to a tensor.
-        with self.turn, torch.inference_mode(False), torch.no_grad():
+        with self.turn, torch.inference_mode(False), torch.set_grad_enabled(self.is_tracking):
             training = [module for module in self.modules if module.training]
             try:
                 for module in training:
@@ -209,6 +210,22 @@ class Adapter(ABC):
             finally:
                 for module in training:
                     vars(module)["training"] = True
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        """Passes keep a graph, from the edits' tensors on. The weights require no gradients meanwhile."""
+        with self.turn, torch.inference_mode(False), torch.enable_grad():
+            weights = [weight for module in self.modules for weight in module._parameters.values()]
+            learning = [weight for weight in weights if weight is not None and weight.requires_grad]
+            try:
+                self.is_tracking = True
+                for weight in learning:
+                    weight.requires_grad = False
+                yield
+            finally:
+                self.is_tracking = False
+                for weight in learning:
+                    weight.requires_grad = True
 
     def has_user_hooks(self) -> bool:
         """Whether any is attached to a hook point, in TransformerLens's way."""

@@ -11,7 +11,7 @@ from mechplan.engine.models.adapter import Adapter, Past
 
 
 class HookedAdapter(Adapter):
-    stand_ins = {"mlp.hook_in": "ln2.hook_normalized"}
+    stand_ins = {"mlp.out.hook_in": "mlp.hook_post", "mlp.hook_in": "ln2.hook_normalized"}
 
     def unembedding(self) -> tuple[Float[Tensor, "vocab width"], Float[Tensor, "vocab"] | None]:
         return self.model.unembed.W_U.T, self.model.unembed.b_U

@@ -9,6 +9,7 @@ from typing import Any
 
 from mechplan.core.errors import InputError
 from mechplan.core.sites import FINAL, LOGITS, Site, resid
+from mechplan.core.units import NEURONS
 from mechplan.engine.models import alterations, assumptions, unembedding
 from mechplan.engine.models.adapter import Adapter
 from mechplan.engine.models.blocks import Calling
@@ -90,6 +91,11 @@ class Survey:
             return f'"{name}": there is no layer {block[1]}. This model has layers 0 to {self.layers - 1}.'
         if block and "attn" in block[2] and int(block[1]) not in self.attention_layers:
             return f'"{name}": layer {block[1]} has no attention heads. These layers do: {self.attention_layers}.'
+        if block and block[2] == NEURONS:
+            return (
+                f"Layer {block[1]} has no neurons that can be hooked: its MLP has no single last projection, as in a "
+                "mixture of experts. Use mlp_in() or mlp_out()."
+            )
         if name in self.names:
             return never_fires(name)
         close = difflib.get_close_matches(name, self.points, 3)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,9 @@ from mechplan.core.gaussian import Gaussian
 from mechplan.core.metrics import Answers, Column, Readable, Sampling
 from mechplan.core.sites import Site, Source, logits
 from mechplan.core.tokens import Example
+from mechplan.core.units import units_of
 from mechplan.engine.models.points import Point
+from mechplan.engine.models.readouts import Readout, as_seen, axes_of, readout
 from mechplan.engine.planning import constants
 from mechplan.engine.planning.checks import check_feed, check_source
 from mechplan.engine.planning.jobs import (
@@ -34,6 +36,7 @@ from mechplan.engine.planning.jobs import (
     read_of,
 )
 from mechplan.engine.planning.lines import Resolver
+from mechplan.engine.planning.on_units import on_slices
 from mechplan.engine.planning.ragged import Ragged, ranges
 from mechplan.engine.readings import look_at_answers
 
@@ -82,6 +85,7 @@ class _Binder:
         self.jobs: dict[Run, Job] = {}
         self._edits: dict[tuple[Edit, int, int], _Bound] = {}
         self._constants: dict[tuple[int, int, int], constants.Given] = {}
+        self._readouts: dict[Any, Readout | None] = {}
         self._checked: set[tuple[Lines, Column | Sampling]] = set()
 
     def wanted(self, run: Run, what: Readable) -> Wanted:
@@ -120,7 +124,19 @@ class _Binder:
             positions = positions.take(partners)
         line_of = positions.rows if count == len(job.absent) else np.zeros_like(positions.rows)
         absent = job.absent[partners] | (positions.counts == 0)
-        return Read(job, point, site.heads, positions, job.prompts, line_of, job.prompts.lengths[partners], absent)
+        keys = job.prompts.lengths[partners]
+        return Read(job, point, site.heads, positions, job.prompts, line_of, keys, absent, None, self._readout(site))
+
+    def _readout(self, site: Site) -> Readout | None:
+        """A dictionary is tried once, however many of its features are named."""
+        units = units_of(site)
+        if units is None:
+            return None
+        key = site.hook, site.heads, replace(units, which=None)
+        known = self._readouts.get(key)
+        if known is None or max(units.which or [0]) >= known.width:
+            known = self._readouts[key] = readout(self.session, site)
+        return known and replace(known, which=units.which)
 
     def job(self, run: Run) -> Job:
         if run not in self.jobs:
@@ -152,9 +168,9 @@ class _Binder:
         positions = self.resolver.positions(prompts, edit.site.pos)
         absent = np.any([positions.counts == 0, *(feed.absent for feed in feeds)], axis=0)
         for feed in feeds:
-            check_feed(edit, point, prompts, positions, feed, absent)
+            check_feed(edit, as_seen(point, self._readout(edit.site)), prompts, positions, feed, absent)
         counts = np.min([positions.counts, *(feed.positions.counts for feed in feeds)], axis=0) * ~absent
-        inputs = [_fitted(one, edit, point, prompts, counts) for one in given]
+        inputs = [self._fitted(one, edit, point, prompts, counts) for one in given]
         current = self.resolver.prompts(run.examples)
         return _with_positions([self._change(edit, point, prompts, current, _last(positions, counts), inputs)], absent)
 
@@ -164,7 +180,7 @@ class _Binder:
         absent = starts == NEVER
         counts = np.maximum(prompts.lengths - starts, 0)
         # Past the prompt, a slice is one token.
-        inputs = [_fitted(one, edit, point, prompts, np.maximum(counts, ~absent)) for one in given]
+        inputs = [self._fitted(one, edit, point, prompts, np.maximum(counts, ~absent)) for one in given]
         current = self.resolver.prompts(run.examples)
         within = self._change(edit, point, prompts, current, Ragged(ranges(starts, counts), counts), inputs)
         remaining = self.resolver.shared(prompts, current)  # a branch cuts the rest off
@@ -180,13 +196,24 @@ class _Binder:
         feed = inputs[0] if edit.copies and isinstance(inputs[0], Read) else None
         altered = positions
         looks_ahead = point.keyed
-        if feed is not None and (feed.point, feed.heads) == (point, edit.site.heads):
+        units = self._readout(edit.site)
+        if feed is not None and (feed.point, feed.heads, feed.readout) == (point, edit.site.heads, units):
             moved = np.bincount(positions.rows, feed.positions.values != positions.values, len(positions.counts)) > 0
             equal_until = np.where(moved, 0, self._equal_until(current, feed))
             altered = positions.where(positions.values >= equal_until[positions.rows])
             looks_ahead = point.keyed and (bool(moved.any()) or any(change.looks_ahead for change in feed.job.changes))
         first = altered.first(NEVER) if len(altered.values) else None
+        edit = on_slices(edit, units, inputs)
         return Change(edit, point, positions, tuple(inputs), prompts.lengths, first, looks_ahead=looks_ahead)
+
+    def _fitted(self, given: _Source, edit: Edit, point: Point, prompts: Lines, counts: ByExample) -> Input:
+        """An input for each example's last `counts` positions."""
+        if isinstance(given, Read):
+            return given if (given.positions.counts == counts).all() else given.where(_is_last(given.positions, counts))
+        units = self._readout(edit.site)
+        if isinstance(given, Gaussian):
+            return constants.drawn(given, edit, as_seen(point, units and replace(units, which=None)), prompts)
+        return constants.fitted(given, edit, as_seen(point, units), prompts, counts)
 
     def _equal_until(self, prompts: Lines, feed: Read) -> ByExample:
         """The position up to which a source has what these prompts have there when unedited."""
@@ -202,7 +229,7 @@ class _Binder:
             return self._source(run, given)
         if isinstance(given, Gaussian):
             return given
-        key = id(given), len(run), len(self.session.point(edit.site).shape)
+        key = id(given), len(run), axes_of(self.session, edit.site)
         if key not in self._constants:
             self._constants[key] = constants.as_given(given, run, edit.site)
         return self._constants[key]
@@ -210,15 +237,6 @@ class _Binder:
 
 def _with_positions(changes: list[Change], absent: Mask) -> _Bound:
     return _Bound([change for change in changes if len(change.positions.values)], absent)
-
-
-def _fitted(given: _Source, edit: Edit, point: Point, prompts: Lines, counts: ByExample) -> Input:
-    """An input for each example's last `counts` positions."""
-    if isinstance(given, Read):
-        return given if (given.positions.counts == counts).all() else given.where(_is_last(given.positions, counts))
-    if isinstance(given, Gaussian):
-        return constants.drawn(given, edit, point, prompts)
-    return constants.fitted(given, edit, point, prompts, counts)
 
 
 def _is_last(positions: Ragged, counts: ByExample) -> Any:

@@ -12,6 +12,7 @@ from mechplan.core.edits import Edit
 from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.faults import DROP_UNALIGNED, counted
 from mechplan.core.tokens import Example
+from mechplan.core.units import units_of
 from mechplan.engine.models.points import Point
 from mechplan.engine.planning.jobs import ByExample, Lines, Mask, Read
 from mechplan.engine.planning.purity import check_pure
@@ -35,7 +36,7 @@ def check_constant(edit: Edit, point: Point, prompts: Lines, counts: ByExample, 
         telling = sorted(int(group[0]) for group in alike(counts, prompts.lengths * point.keyed))
     for index in telling:
         given = tuple(values[index % len(values)].shape)
-        shape = (int(counts[index]), *point.slice_shape(edit.site.heads, int(prompts.lengths[index])))
+        shape = (int(counts[index]), *point.slice_shape(_heads(edit), int(prompts.lengths[index])))
         fits = all(theirs in (1, ours) for theirs, ours in zip(given[::-1], shape[::-1], strict=False))
         if counts[index] and (len(given) > len(shape) or not fits):
             raise InputError(
@@ -88,13 +89,18 @@ def check_lined_up(
         raise InputError(f"{error}{counted(len(uneven), len(ours))}" + (f" {DROP_UNALIGNED}" if can_drop else ""))
 
 
+def _heads(edit: Edit) -> tuple[int, ...] | None:
+    """Those that its slices have an axis for."""
+    return None if units_of(edit.site) else edit.site.heads
+
+
 def _partner(feed: Read, index: int) -> Example:
     return feed.lines.examples[index % len(feed.lines.examples)]
 
 
 def _check_same_shape(edit: Edit, point: Point, prompts: Lines, feed: Read, index: int) -> None:
-    ours = point.slice_shape(edit.site.heads, int(prompts.lengths[index]))
-    theirs = feed.point.slice_shape(feed.heads, int(feed.keys[index]))
+    ours = point.slice_shape(_heads(edit), int(prompts.lengths[index]))
+    theirs = (feed.readout.count,) if feed.readout else feed.point.slice_shape(feed.heads, int(feed.keys[index]))
     if ours != theirs:
         raise InputError(
             f'{prompts.examples[index].where}: a position of "{edit.site.hook}" has shape {ours}, and the '

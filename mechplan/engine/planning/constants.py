@@ -14,6 +14,7 @@ from mechplan.core.gaussian import Gaussian
 from mechplan.core.portable import ByPosition
 from mechplan.core.sites import Site
 from mechplan.engine.models.points import Point
+from mechplan.engine.models.readouts import axes_of
 from mechplan.engine.planning.checks import check_constant, check_rows
 from mechplan.engine.planning.jobs import ByExample, Constant, Drawn, Lines
 
@@ -33,7 +34,7 @@ def as_given(source: Any, run: Run, site: Site) -> Given:
     each = is_per_example(source, run, site)
     if each and len(source) not in (1, len(run)):
         raise InputError(f'The edit at "{site.hook}" has {len(source)} values for {len(run)} examples. Give one each.')
-    leading = isinstance(source, ByPosition) and source.ndim == len(run.session.point(site).shape) + 1
+    leading = isinstance(source, ByPosition) and source.ndim == axes_of(run.session, site) + 1
     if leading and len(source) > 1 and source.span not in (None, site.pos):
         raise InputError(
             f'The edit at "{site.hook}" is at the positions "{site.pos}", and its mean has a row for each of '
@@ -45,12 +46,12 @@ def as_given(source: Any, run: Run, site: Site) -> Given:
 def is_per_example(given: Any, run: Run, site: Site) -> bool:
     """Whether a constant is a list of tensors, or is stacked as `run[site]` is."""
     listed = isinstance(given, list | tuple) and all(isinstance(x, Tensor | np.ndarray) for x in given)
-    return listed or getattr(given, "ndim", 0) == len(run.session.point(site).shape) + 2
+    return listed or getattr(given, "ndim", 0) == axes_of(run.session, site) + 2
 
 
 def _tensor(given: Any) -> Tensor:
     try:
-        found = torch.as_tensor(given).detach()
+        found = torch.as_tensor(given)
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"An edit's source is a run, a number or a tensor: found {brief(given)}.") from None
     return found.plain() if isinstance(found, ByPosition) else found

@@ -16,8 +16,10 @@ from mechplan.core.gaussian import Gaussian
 from mechplan.core.metrics import Column, Sampling
 from mechplan.core.sites import Site
 from mechplan.core.tokens import Example, Tokens
+from mechplan.core.units import UnitSite
 from mechplan.engine.models.adapter import Hook
 from mechplan.engine.models.points import Point
+from mechplan.engine.models.readouts import Readout
 from mechplan.engine.planning.ragged import Ragged
 
 NEVER = 2**40  # later than any position, layer or hook point
@@ -58,6 +60,11 @@ class Read:
     keys: ByExample  # the prompt's length, which is how many keys a pattern has
     absent: Mask
     terms: Terms | None = None
+    readout: Readout | None = None  # which makes a site's units from the values, as they are handed over
+
+    def size(self, keys: int) -> int:
+        """How many numbers one position takes."""
+        return self.point.size(self.heads, keys) + (self.readout.count if self.readout else 0)
 
     def where(self, keep: Bool[np.ndarray, "entry"]) -> Read:
         return replace(self, positions=self.positions.where(keep), line_of=self.line_of[keep])
@@ -84,7 +91,8 @@ class Drawn(NamedTuple):
 
     def of(self, example: int, positions: Sequence[int]) -> Float[np.ndarray, "pos ..."]:
         whole = self.source.at(self.site.hook, self.examples[example].id, positions, self.shape)
-        return whole if self.site.heads is None else whole[:, list(self.site.heads)]
+        which = self.site.units.which if isinstance(self.site, UnitSite) else self.site.heads
+        return whole if which is None else whole[:, list(which)]
 
 
 Input = Read | Constant | Drawn

@@ -15,22 +15,34 @@ from mechplan.core.metrics import Answers, Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, as_span
 from mechplan.core.runtime import Runtime
-from mechplan.core.sites import resid
+from mechplan.core.sites import head, mlp_out, resid
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import Example, Tokens, common_prefix
 from mechplan.engine import sweep
 from mechplan.engine.gradients.direct import contributions, part_names, passes_of
 from mechplan.engine.gradients.estimates import node_estimates
-from mechplan.engine.gradients.passes import Found, check_pairs
+from mechplan.engine.gradients.passes import Found, check_equal_lengths, check_pairs
 from mechplan.engine.run import Run
 from mechplan.methods.circuits.paired import Figures, Paired, batched, checked_steps, estimate_note
+from mechplan.methods.circuits.units import check_estimable, unit_estimates, unit_names
 from mechplan.methods.handoff.heads import attention_between
-from mechplan.methods.patching import layers_with_heads
+from mechplan.methods.patching import Align, layers_with_heads
 from mechplan.results.result import Result, check_contrast
 
 RUNS = ("base", "donor")
-_DEFAULTS = {"parts": "heads", "within": None, "between": ("target", "source"), "steps": 1}
-_TAKES = {"direct": ("parts", "within"), "patching": ("parts", "steps"), "attention": ("within", "between")}
+_DEFAULTS = {
+    "parts": "heads",
+    "within": None,
+    "between": ("target", "source"),
+    "steps": 1,
+    "position": None,
+    "align": None,
+}
+_TAKES = {
+    "direct": ("parts", "within"),
+    "patching": ("parts", "steps", "position", "align"),
+    "attention": ("within", "between"),
+}
 
 
 def attribute_heads(
@@ -42,6 +54,8 @@ def attribute_heads(
     within: Literal["base", "donor"] | None = None,
     between: tuple[Position, Position] = ("target", "source"),
     steps: int = 1,
+    position: Position = None,
+    align: Align = None,
     metric: Metric | None = None,
     out: Out = None,
     seed: int = 0,
@@ -51,9 +65,12 @@ def attribute_heads(
 
     "direct" is direct logit attribution: the donor's contribution minus the base's as an effect, or with
     `within`, that run's own contribution in logits. "patching" estimates `patch_heads` from gradients at
-    `steps` points. "attention" is the weight from the first span of `between` to the second.
+    `steps` points, or at one `position`, where a base and its donor may differ in length. "attention" is the weight
+    from the first span of `between` to the second.
     """
-    options = {"parts": parts, "within": within, "between": between, "steps": checked_steps(steps)}
+    options: dict[str, Any] = {"parts": parts, "within": within, "between": between, "steps": checked_steps(steps)}
+    # Only where given, so that runs which were saved before there were these keep their identity.
+    options |= {name: given for name, given in {"position": position, "align": align}.items() if given is not None}
     _check_options(method, options)
     paired = Paired(*Run.paired(model, pairs, runtime=runtime), metric or logit_diff(), seed)
     if parts == "heads":
@@ -61,7 +78,10 @@ def attribute_heads(
     with paired.saving(out, method=method, **options) as paired:
         if method == "direct":
             result = _direct(paired, parts, within)
+        elif position is not None or align is not None:
+            result = _at_a_span(paired, parts, position, align)
         elif method == "patching":
+            check_equal_lengths(paired.base, paired.donor, fix=', or name a span, as in position="target"')
             result = estimated(paired, parts, steps)
         else:
             result = _attention(paired, within or "base", between)
@@ -80,6 +100,8 @@ def _check_options(method: str, options: dict[str, Any]) -> None:
     for name, found in options.items():
         if name not in _TAKES[method] and found != _DEFAULTS[name]:
             raise InputError(f'The method "{method}" has no use for {name}={brief(found)}. Leave it out.')
+    if options["steps"] > 1 and options.keys() & {"position", "align"}:
+        raise InputError("Several steps go from one whole prompt to the other. Leave out steps, or position and align.")
 
 
 def estimated(paired: Paired, parts: str, steps: int) -> Result:
@@ -89,6 +111,23 @@ def estimated(paired: Paired, parts: str, steps: int) -> Result:
     values, axes = _arranged(paired.base, figures[2:], names, parts)
     title = "Attribution patching (estimates)"
     return paired.result(values, axes, figures[:2], title=title, note=estimate_note(steps), steps=steps)
+
+
+def _at_a_span(paired: Paired, parts: str, position: Position, align: Align) -> Result:
+    survey = paired.base.session.survey
+    sites = {"input": resid(0, position)}
+    for layer in range(survey.layers):
+        sites |= {f"{layer}.": head(layer, pos=position), f"mlp {layer}": mlp_out(layer, position)}
+    sites = {name: site for name, site in sites.items() if site.hook in survey.points}
+    check_estimable(paired, list(sites.values()), align)
+    figures = unit_estimates(paired, list(sites.values()), align)
+    stops = np.cumsum([len(unit_names(paired.base, site)) for site in sites.values()])
+    named: dict[str, np.ndarray] = {}
+    for name, units in zip(sites, np.split(figures[2:], stops), strict=False):
+        named |= {f"{name}{one}": own for one, own in enumerate(units)} if name.endswith(".") else {name: units.sum(0)}
+    values, axes = _arranged(paired.base, np.array(list(named.values())), list(named), parts)
+    title = f"Attribution patching at {as_span(position)} (estimates)"
+    return paired.result(values, axes, figures[:2], title=title, note=estimate_note(1), steps=1)
 
 
 def _attention(paired: Paired, within: str, between: tuple[Position, Position]) -> Result:

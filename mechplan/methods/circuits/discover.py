@@ -16,7 +16,6 @@ from mechplan.core.metrics import Metric, kl
 from mechplan.core.pairs import Pairs
 from mechplan.core.runtime import Runtime
 from mechplan.core.sites import Source
-from mechplan.core.store.files import write_json
 from mechplan.core.store.folder import Out
 from mechplan.core.tokens import how_encoded
 from mechplan.methods.analysis import Analysis
@@ -27,7 +26,6 @@ from mechplan.methods.circuits.discovery import (
     check_heads,
     checked_halves,
     choose_edges,
-    gap_of,
     measure_faithfulness,
 )
 from mechplan.methods.circuits.paired import Paired, checked_steps
@@ -68,13 +66,14 @@ def discover_circuit(
     ) as work:
         paired = replace(paired, folder=work.folder)
         choosing, held_out = (paired.subset(half) for half in halves)
-        found = Discovery(graph, paired, choosing, held_out, threshold, steps, gap_of(paired))
+        base, donor = paired.ends()
+        found = Discovery(graph, paired, choosing, held_out, threshold, steps, paired.intervals.mean(donor - base))
         if found.can_do_task or force:
             choose_edges(found)
             measure_faithfulness(found)
             check_heads(found)
         if found.results and (path := work.file("circuit.json")):
-            write_json(path, discovery_report.circuit_record(found))
+            discovery_report.circuit_of(found).save(path)
         work._session.executors |= paired.base.session.executors
         summary, parts = {**discovery_report.summary(found), "forced": force}, discovery_report.parts(found)
         title = f"A circuit in {work.model_name}"

@@ -10,7 +10,7 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Float
 
-from mechplan.core.edges import Circuit, EdgeGraph
+from mechplan.core.edges import EdgeGraph, Edges
 from mechplan.core.edits import patch
 from mechplan.core.errors import InputError
 from mechplan.core.groups import groups_of, warn_if_few
@@ -47,9 +47,9 @@ class Discovery:
     gap: Estimate
     verdict: str = "cannot do task"
     scores: Float[np.ndarray, "edge"] = field(default_factory=lambda: np.zeros(0))
-    ranking: Circuit = field(default_factory=lambda: np.arange(0))  # every edge, strongest first
+    ranking: Edges = field(default_factory=lambda: np.arange(0))  # every edge, strongest first
     taken: int = 0  # how many of the strongest edges the circuit was pruned from
-    circuit: Circuit = field(default_factory=lambda: np.arange(0))
+    circuit: Edges = field(default_factory=lambda: np.arange(0))
     heads: list[Head] = field(default_factory=list)
     mlps: list[int] = field(default_factory=list)
     checked: int = 0  # of the heads; the rest of the exactly patched ones are controls
@@ -65,7 +65,7 @@ class Discovery:
     def can_do_task(self) -> bool:
         return is_clear(self.gap, self.either_sign)
 
-    def strongest(self, count: int) -> Circuit:
+    def strongest(self, count: int) -> Edges:
         return self.graph.pruned(self.ranking[:count])
 
     def ends(self, half: Paired) -> Figures:
@@ -73,18 +73,11 @@ class Discovery:
         return edges.run_circuits(half, self.graph, [np.arange(0), np.arange(len(self.graph))])
 
 
-def checked_halves(base: Run, seed: int) -> list[np.ndarray]:
+def checked_halves(base: Run, seed: int, what: str = "A circuit") -> list[np.ndarray]:
     if (halves := split_pairs(base, seed)) is None:
-        raise InputError(
-            "Found one distinct pair or group. A circuit is chosen on some and tested on others: add more."
-        )
+        raise InputError(f"Found one distinct pair or group. {what} is chosen on some and tested on others: add more.")
     warn_if_few(groups_of(base.subset(halves[1]).examples), "held-out pairs")
     return halves
-
-
-def gap_of(paired: Paired) -> Estimate:
-    base, donor = (run.measure(paired.metric, out=paired.folder).values.values for run in (paired.base, paired.donor))
-    return paired.intervals.mean(donor - base)
 
 
 def choose_edges(found: Discovery) -> None:
@@ -134,7 +127,7 @@ def _doublings(total: int) -> list[int]:
     return [*(2**power for power in range((total - 1).bit_length())), total]
 
 
-def _ranked_senders(graph: EdgeGraph, circuit: Circuit, scores: Float[np.ndarray, "edge"]) -> list[str]:
+def _ranked_senders(graph: EdgeGraph, circuit: Edges, scores: Float[np.ndarray, "edge"]) -> list[str]:
     """The circuit's senders, by the total absolute score of the edges that they send along."""
     senders = graph.ends[0][circuit]
     strength = np.bincount(senders, np.abs(scores[circuit]), len(graph.senders))

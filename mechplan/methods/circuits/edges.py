@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from mechplan.core.edges import Circuit, EdgeGraph
+from mechplan.core.edges import EdgeGraph, Edges
 from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
@@ -81,7 +81,7 @@ def estimates(paired: Paired, graph: EdgeGraph, steps: int) -> Pieces:
     return paired.pieces("Scoring edges", batched(edge_estimates, graph, steps))[0]
 
 
-def run_circuits(paired: Paired, graph: EdgeGraph, circuits: Sequence[Circuit], label: str = "Circuits") -> Figures:
+def run_circuits(paired: Paired, graph: EdgeGraph, circuits: Sequence[Edges], label: str = "Circuits") -> Figures:
     """Each circuit's exact scores. Circuits that differ only in edges that change nothing run once."""
     kept = [np.sort(graph.pruned(circuit)) for circuit in circuits]
     distinct = {circuit.tobytes(): circuit for circuit in kept}

@@ -50,6 +50,10 @@ class Paired:
     def intervals(self) -> Intervals:
         return Intervals(groups_of(self.base.examples), self.seed)
 
+    def ends(self) -> Float[np.ndarray, "2 pair"]:
+        """The base's scores and the donor's."""
+        return np.stack([run.measure(self.metric, out=self.folder).values.values for run in (self.base, self.donor)])
+
     @contextmanager
     def saving(self, out: Out, **settings: Any) -> Iterator[Paired]:
         identity = {"prompts": [self.base, self.donor], "metric": self.metric, "seed": self.seed, **settings}

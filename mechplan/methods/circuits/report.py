@@ -15,24 +15,22 @@ from mechplan.methods.patching import head_names
 from mechplan.methods.prompt_parts import attention_parts, pairs_table
 from mechplan.methods.task import MAY_BE_NOISE, first_pair_table, unclear_words
 from mechplan.results.cells import intervals_of
-from mechplan.views.circuit import circuit_figure, estimates_figure
+from mechplan.results.circuit import Circuit
+from mechplan.views.circuit import DRAWN_EDGES, circuit_figure, estimates_figure
 
-FORMAT_VERSION = 1
-DRAWN_EDGES = 80
 DRAWN_HEADS = 12
 PRINTED_HEADS = 10
 NAMED_PARTS = 12
-_KEYS = {
+SUMMARY_KEYS = {
     "circuit": "faithfulness",
     "random": "random_faithfulness",
     "shuffled": "shuffled_faithfulness",
     "over_shuffled": "lead_over_shuffled",
 }
-_UNMEASURED = Estimate(np.nan, np.nan, np.nan)
 
 
 def summary(found: Discovery) -> dict[str, Any]:
-    figures = {key: found.figures.get(name, _UNMEASURED) for name, key in _KEYS.items()}
+    figures = {key: found.figures.get(name, Estimate()) for name, key in SUMMARY_KEYS.items()}
     return {
         "verdict": found.verdict,
         "heads": found.heads,
@@ -46,24 +44,22 @@ def summary(found: Discovery) -> dict[str, Any]:
     }
 
 
-def circuit_record(found: Discovery) -> dict[str, Any]:
-    graph, model = found.graph, found.everyone.base.session.adapter.describe()
-    scores = zip(found.circuit, *found.results["edges"].estimate, strict=True)
-    return {
-        "format_version": FORMAT_VERSION,
+def circuit_of(found: Discovery) -> Circuit:
+    graph = found.graph
+    model = found.everyone.base.session.adapter.describe()
+    scores, *bounds = found.results["edges"].estimate
+    circuit = Circuit(found.heads, found.mlps, [graph.names(edge) for edge in found.circuit])
+    circuit.provenance = {
         "model": model["model"],
         "revision": model["revision"],
         "shape": {"layers": graph.layers, "heads": graph.heads, "groups": graph.groups},
         "method": method_name(found.steps),
         "threshold": found.threshold,
         **with_intervals({"faithfulness": found.figures["circuit"]}),
-        "heads": found.heads,
-        "mlps": found.mlps,
-        "edges": [
-            {**dict(zip(("sender", "receiver"), graph.names(edge), strict=True)), "score": score, "interval": bounds}
-            for edge, score, *bounds in scores
-        ],
+        "scores": scores.tolist(),
+        "bounds": np.stack(bounds, axis=1).tolist(),
     }
+    return circuit
 
 
 def finding(found: Discovery) -> str:
@@ -170,5 +166,5 @@ def _size(result: Any, first: int) -> Estimate:
     """The mean absolute effect of the heads from `first` on."""
     changes, gaps = result.values.values[first:] - result.base.values, (result.donor - result.base).values
     if not len(changes):
-        return _UNMEASURED
+        return Estimate()
     return intervals_of(result).statistic(lambda rows: np.abs(mean_ratio(changes[:, rows], gaps[rows])).mean())

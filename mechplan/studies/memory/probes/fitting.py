@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int, Real
 from sklearn.metrics import precision_recall_curve, roc_auc_score
 from sklearn.utils.class_weight import compute_sample_weight
 
@@ -19,8 +19,8 @@ SHARES = (0.7, 0.15, 0.15)
 PENALTIES = (100.0, 10.0, 1000.0)  # the first stands where validation can't choose
 
 Rows = Int[np.ndarray, "row"]
-Matrix = Float[np.ndarray, "point width"]
-Column = Float[np.ndarray, "point"]
+Matrix = Real[np.ndarray, "point _width"]
+Column = Real[np.ndarray, "point"]
 
 
 class Split(NamedTuple):
