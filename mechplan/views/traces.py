@@ -243,7 +243,8 @@ class _Panel:
             self.ax.set_aspect("equal")
         if scale.get("showscale", True):
             self.images.append((image, scale))
-        size = min(8, 620 / values.shape[1] / max([1, *(len(_text(x)) for x in np.ravel(trace.get("text", "")))]))
+        lengths = [max(1, len(_text(words))) for words in np.ravel(trace.get("text", ""))]
+        size = min(8, 620 / values.shape[1] / np.quantile(lengths, 0.95))
         for (row, column), words in np.ndenumerate(trace["text"]) if "texttemplate" in trace else ():
             is_dark = np.dot(colours(norm(values[row, column]))[:3], [0.3, 0.6, 0.1]) < 0.5
             ink = "white" if is_dark else "black"

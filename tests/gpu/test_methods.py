@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from dictionaries import autoencoder
 from same_values import assert_same
 
 import mechplan as mp
@@ -121,6 +122,46 @@ def on_pairs(method, /, **options):
     return lambda model: method(model, tiny.pairs(), **options)
 
 
+def units(model):
+    """One dictionary lies where the tokens do, and one on the CPU."""
+    base, donor = tiny.runs(model)
+    near, far = autoencoder().to(base.tokens.device), autoencoder()
+    sites = [mp.neurons(2, [3, 7]), mp.features(mp.resid(2), near, range(9)), mp.features(mp.head(1), far)]
+    return [
+        base.sweep(lambda i: mp.patch(sites[i], donor), {"site": range(3)}, mp.logit_diff()),
+        base.edit(mp.steer(sites[1], torch.ones(9)), mp.noise(sites[0], 1))[mp.lens(2)],
+        base.top_tokens().probabilities,
+        mp.attribute(model, tiny.pairs(), [*sites, mp.head(2)], check=0),
+        [row["exact"][0] for row in mp.attribute(model, tiny.pairs(), mp.neurons, check=2).provenance["checked"]],
+    ]
+
+
+def gradients(model, executor="fast"):
+    base, donor = tiny.runs(model, executor)
+    vector, rows = VECTORS[0].clone().requires_grad_(), VECTORS[1:].to(base.tokens.device).clone().requires_grad_()
+    edited = base.edit(mp.steer(mp.resid(2), vector), mp.patch(mp.resid(1), donor, subspace=rows))
+    (edited[mp.logits()].square().mean().cpu() + edited[mp.answers("base_answer")].sum()).backward()
+    return [vector.grad, rows.grad]
+
+
+def subspace(model):
+    directions, report = mp.fit_subspace(model, tiny.ragged_pairs(8), mp.resid(2, "target"), rank=2, steps=2)
+    return [directions.T @ directions, report.carried, report.removed]
+
+
+def given_circuits(model):
+    heads = mp.Circuit({(0, 1): None, (2, 2): "target"}, [1])
+    edges = mp.Circuit(edges=[("input", "1.0 v", "source"), ("1.0", "logits"), ("input", "mlp 2"), ("mlp 2", "logits")])
+    return [mp.evaluate_circuit(model, tiny.pairs(), one, how) for one in (heads, edges) for how in ("donor", "mean")]
+
+
+def trace(model):
+    clean, _ = tiny.runs(model)
+    noised = clean.edit(mp.noise(mp.resid(0, "source"), 0.5))
+    found = mp.patch_residual(model, (noised, clean), positions=["source", "target"], site=mp.mlp_out, window=2)
+    return [found, mp.attention(noised, [(0, 1), (2, 3)]).blocks[0]["props"]["attention"]]
+
+
 CASES = {
     "residual": on_pairs(mp.patch_residual),
     "heads": on_pairs(mp.patch_heads),
@@ -144,6 +185,12 @@ CASES = {
     "plain editing": functools.partial(editing, executor="plain"),
     "plain measuring": functools.partial(measuring, executor="plain"),
     "plain sampling": functools.partial(sampling, executor="plain"),
+    "units": units,
+    "gradients": gradients,
+    "plain gradients": functools.partial(gradients, executor="plain"),
+    "subspace": subspace,
+    "given circuits": given_circuits,
+    "trace": trace,
     "raw hooks": raw_hooks,
     "exported hooks": exported_hooks,
     "features": features,

@@ -112,12 +112,20 @@ def test_bad_input_is_refused_before_any_work(planted, tiny_model, tmp_path, cap
     assert not list(tmp_path.iterdir())
 
 
-def test_the_script_runs(planted, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(
-        sys, "argv", ["", str(planted / "pairs.jsonl"), "--model", str(planted), "--out", str(tmp_path)]
-    )
+def test_the_script_goes_from_pairs_to_a_circuit_tested_on_others(planted, tmp_path, monkeypatch):
+    lines = (planted / "pairs.jsonl").read_text().splitlines()
+    files = [tmp_path / "first.jsonl", tmp_path / "second.jsonl"]
+    for file, some in zip(files, (lines[:30], lines[30:]), strict=True):
+        file.write_text("\n".join(some))
+    out = tmp_path / "out"
+    monkeypatch.setattr(sys, "argv", ["", *map(str, files), "--model", str(planted), "--out", str(out)])
     runpy.run_path(str(ROOT / "scripts/discover_circuit.py"))
-    assert (tmp_path / "circuit.json").exists() and mp.Result.load(tmp_path / "paths").effect.shape == (3, 4)
+    tested = mp.Report.load(out / "second")
+    assert tested.verdict == "circuit" and tested.pairs == 15 and tested.adds["1.2"] == pytest.approx(1, abs=0.05)
+    assert (out / "circuit.pdf").read_bytes().startswith(b"%PDF") and mp.Result.load(out / "paths").effect.shape == (
+        3,
+        4,
+    )
 
 
 @pytest.mark.slow

@@ -54,7 +54,8 @@ def tracked(run: Run, read: Readable, values: Sequence[Tensor], learned: Sequenc
     """Each example's `values`, joined to the graph of the `learned` tensors."""
     if isinstance(read, Source):
         run, read = read.run.subset([i % len(read.run) for i in range(len(run))]), read.site
-    return [value.as_subclass(Tracked) for value in _Again.apply(run, read, values, *learned)]
+    joined = _Again.apply(run, read, values, *learned)
+    return [value.as_subclass(Tracked) if type(value) is Tensor else value for value in joined]
 
 
 class _Again(torch.autograd.Function):
