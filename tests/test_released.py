@@ -30,6 +30,8 @@ SLOW = {"rhyme", "belief", "probe"}
 COMPUTED_AGAIN = {f"bfloat16-{case}" for case in ("log-prob", "sampled", "attribution-log-prob", "reasoning")}
 # Two steering sweeps are named after the bytes of vectors, which a half-finished run has yet to compute.
 RENAMED = {"rhyme": 2}
+# The pieces of analyses that the release lacked: all the unedited lines, the reading heads and the backward test.
+ADDED = {"rhyme": 11}
 # These say how a run was made, or word its figures, and a later release may do both differently.
 UNCOMPARED = {
     "intervals",
@@ -182,7 +184,7 @@ def test_a_finished_folder_resumes_and_computes_no_piece(archive, finished):
     folder = unpack(archive, ".")
     saved = pieces(folder)
     resume(archive, folder)
-    assert pieces(folder) == saved
+    assert pieces(folder).items() >= saved.items() and len(pieces(folder)) == len(saved) + ADDED.get(archive.stem, 0)
     assert changed(folder, finished) == []
 
 
@@ -194,8 +196,8 @@ def test_a_half_finished_folder_goes_on_to_the_released_result(archive, finished
     resume(archive, folder)
     assert pieces(folder).items() >= saved.items()
     assert changed(folder, finished) == []
-    assert len(pieces(folder)) == len(pieces(finished))
-    assert len(pieces(folder).keys() - pieces(finished).keys()) <= RENAMED.get(archive.stem, 0)
+    assert len(pieces(finished).keys() - pieces(folder).keys()) <= RENAMED.get(archive.stem, 0)
+    assert len(pieces(folder)) <= len(pieces(finished)) + ADDED.get(archive.stem, 0)
 
 
 @pytest.mark.parametrize("archive", [one for one in ARCHIVES if one.stem in COMPUTED_AGAIN], ids=label)

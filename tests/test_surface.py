@@ -12,7 +12,7 @@ import typer
 
 from mechplan.cli.main import app
 
-STUDIES = ["rhyme", "reasoning", "belief", "memory"]
+STUDIES = ["plan", "rhyme", "reasoning", "belief", "memory"]
 MODULES = ["mechplan", "mechplan.toolkit", *(f"mechplan.studies.{name}" for name in STUDIES)]
 HERE = Path(__file__).parent
 

@@ -11,13 +11,14 @@ from mechplan.cli.check import check
 from mechplan.cli.discover import discover
 from mechplan.cli.handoff import handoff
 from mechplan.cli.memory import memory
+from mechplan.cli.plan import plan
 from mechplan.cli.probe import probe
 from mechplan.cli.reasoning import reasoning
 from mechplan.cli.report import report
 from mechplan.cli.rhyme import rhyme
 from mechplan.core.errors import InputError, MechplanWarning
 
-COMMANDS = (check, handoff, discover, rhyme, reasoning, belief, probe, memory, report)
+COMMANDS = (check, handoff, discover, plan, rhyme, reasoning, belief, probe, memory, report)
 MOST_WARNINGS = 8
 INTERRUPTED = 130
 

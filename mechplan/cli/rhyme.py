@@ -51,13 +51,16 @@ def rhyme(
     memory_gb: options.MemoryGb = None,
     workers: options.Workers = 0,
     ray: options.Ray = None,
+    parts: Annotated[
+        str | None, typer.Option(help="Run only some of handoff,patching,steering,probes.", show_default="all")
+    ] = None,
 ) -> None:
     """Find where a model holds its rhyme, and whether it uses it: probes, patching, the handoff and steering."""
     from mechplan.loading import Footprint
     from mechplan.studies.rhyme import judge
     from mechplan.studies.rhyme.couplets import read_couplets
     from mechplan.studies.rhyme.forecast import forecast
-    from mechplan.studies.rhyme.settings import Settings
+    from mechplan.studies.rhyme.settings import Settings, checked_parts
     from mechplan.studies.rhyme.study import check_study, study_rhyme
 
     judge.dictionary()  # a missing extra is reported before a download
@@ -69,6 +72,7 @@ def rhyme(
     }
     settings = Settings(**chosen)
     runtime = options.runtime(memory_gb, workers, ray)
+    wanted = checked_parts(parts)
     given = read_couplets(couplets)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "rhyme", given, model, settings, *loading.naming)
@@ -76,11 +80,11 @@ def rhyme(
     outline = options.outline(loading)
     outline.check_layers(settings.head_layers, "--head-layers")
     outline.check_heads(settings.for_model(footprint.sizes).heads, settings.head_layers)
-    expected = forecast(*footprint, given, settings)
+    expected = forecast(*footprint, given, settings, wanted)
     if dry_run:  # which needs no tokenizer
         typer.echo(expected)
         return
     check_study(outline, given, settings)
     typer.echo(expected, err=True)
     loaded = options.load(loading)
-    options.show(study_rhyme(loaded, given, **chosen, force=force, out=out, runtime=runtime), out)
+    options.show(study_rhyme(loaded, given, **chosen, parts=wanted, force=force, out=out, runtime=runtime), out)

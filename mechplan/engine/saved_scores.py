@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
+from jaxtyping import Float
 
 from mechplan.core.metrics import Metric
 from mechplan.core.store.folder import Folder, Piece
@@ -28,18 +29,32 @@ FEWEST_TASKS = 16
 
 @dataclass(frozen=True)
 class Scorer:
-    """Runs that are compared on one metric, bound once."""
+    """Runs that are compared on one metric, bound once. Cells that are `known`, and not NaN there, aren't computed."""
 
     runs: Sequence[Run]
     metric: Metric
     request: Request
+    known: Float[np.ndarray, "run example"] | None = None
 
     @classmethod
     def of(cls, runs: Sequence[Run], metric: Metric) -> Scorer:
         return cls(runs, metric, bind(runs, metric.reads))
 
     def __getitem__(self, some: slice) -> Scorer:
-        return Scorer(self.runs[some], self.metric, self.request[some])
+        return Scorer(
+            self.runs[some], self.metric, self.request[some], None if self.known is None else self.known[some]
+        )
+
+    @property
+    def twins(self) -> Pending:
+        """The cells that equal the first run's, where that is unedited."""
+        base = self.runs[0]
+        alike = [run.examples is base.examples and not base.placed and not base.hooks for run in self.runs]
+        return self.request.unedited & np.array(alike)[:, None]
+
+    def knowing(self, base: Float[np.ndarray, "example"] | None) -> Scorer:
+        """With the first run's values, which were computed before."""
+        return self if base is None else replace(self, known=np.where(self.twins, base, np.nan))
 
     @property
     def areas(self) -> list[Area]:
@@ -52,6 +67,8 @@ class Scorer:
         spot_check.of_scores(self.runs, self.request, self.metric, book.values, folder)
         outdated.say_computed_again(book.outdated)
         try:
+            if self.known is not None and (given := np.isfinite(self.known) & ~book.done).any():
+                book.record(Scores(*np.nonzero(given), self.known[given]), set())
             for found, executors in self._computed(~book.done, label):
                 book.record(found, executors)
         finally:

@@ -31,9 +31,11 @@ if TYPE_CHECKING:
 
 PACKAGES = ("mechplan", "torch", "transformer-lens", "transformers", "numpy")
 
+Known = Float[np.ndarray, "example"] | None  # the base's values, where they are costly and have been computed
 
-def measure(run: Run, metric: Metric, out: Out, seed: int) -> Result:
-    scorer = _checked([run], metric)
+
+def measure(run: Run, metric: Metric, out: Out, seed: int, known: Known = None) -> Result:
+    scorer = _checked([run], metric).knowing(known)
     with run_folder(out, run.session, _identity(run, [run], metric, seed)) as folder:
         book = scorer.complete(folder, metric.name)
         facts = provenance(run, metric, seed, book.executors)
@@ -51,6 +53,7 @@ def sweep(
     title: str,
     out: Out,
     seed: int,
+    known: Known = None,
 ) -> Result:
     axes = _axes(over)
     cells = [_as_run(base, variant(*labels)) for labels in itertools.product(*axes.values())]
@@ -59,7 +62,7 @@ def sweep(
     runs = [*ends, *(run for run in cells if run is not None)]
     if base.session.adapter.dtype.itemsize < 4:
         runs.append(base.edit(Edit(resid(0), torch.clone)))  # unused, but part of the identity of saved runs
-    scorer = _checked(runs, metric)
+    scorer = _checked(runs, metric).knowing(known)
     with run_folder(out, base.session, {**_identity(base, runs, metric, seed), "axes": list(axes.items())}) as folder:
         anchors, scores, executors = _beside_ends(scorer, len(ends), folder, title or "Sweep")
         values = np.full((len(cells), len(base)), np.nan)
@@ -89,9 +92,7 @@ def _beside_ends(
         books.append(scorer[ends:].complete(folder, label))
     values = np.concatenate([book.values for book in books])
     # Exactly the base's value, where rounding in another batch would give nearly that.
-    base = scorer.runs[0]
-    twins = np.array([run.examples is base.examples and not base.placed and not base.hooks for run in scorer.runs])
-    values = np.where(scorer.request.unedited & twins[:, None], anchors[0], values)
+    values = np.where(scorer.twins, anchors[0], values)
     return anchors, values[ends:], set().union(*(book.executors for book in books))
 
 

@@ -202,7 +202,9 @@ def _joined(pieces: Sequence[Piece]) -> Piece:
     def join(parts: list[Any]) -> Any:
         return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else list(chain.from_iterable(parts))
 
-    return {name: join([piece[name] for piece in pieces]) for name in (pieces[0] if pieces else ())}
+    # A piece that an earlier version of a study saved may lack what the others have.
+    names = [name for name in (pieces[0] if pieces else ()) if all(name in piece for piece in pieces)]
+    return {name: join([piece[name] for piece in pieces]) for name in names}
 
 
 def _noise_floors(results: Iterable[Result]) -> dict[str, float]:

@@ -8,7 +8,7 @@ from benchmarks.harness import Line, timed
 
 import mechplan as mp
 from mechplan.core.store.identity.checksum import checksums
-from mechplan.methods.analysis import digest_of
+from mechplan.toolkit import Weights
 
 MOST_READS = 3
 
@@ -23,7 +23,7 @@ def lines(dtype: str, quick: bool) -> Iterator[Line]:
     repeats = 2 if quick else 7
     read = best(lambda: torch.stack([weight.sum() for weight in weights]).cpu(), repeats)
     checksum = best(lambda: checksums(weights), repeats)
-    whole = best(lambda: digest_of(model), repeats)
+    whole = best(lambda: Weights(model).digest(), repeats)
     figures = (
         f"{checksum / read:.1f} plain reads ({checksum:.3f} s against {read:.3f} s for a sum of each weight; "
         f"{whole:.2f} s with the modules, hooks and tokenizer); target at most {MOST_READS}"

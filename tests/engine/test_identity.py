@@ -23,8 +23,8 @@ from torch import nn
 import mechplan as mp
 from mechplan.core.store.folder import Folder
 from mechplan.engine import spot_check
-from mechplan.methods.analysis import analysis
 from mechplan.studies.memory.probes.features import Features
+from mechplan.toolkit import Analysis
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the plain", "ignore::UserWarning:peft")
 PAIRS = tiny.pairs()
@@ -311,7 +311,7 @@ def test_only_a_choice_gets_another_trial_in_float32(tiny_model):
 
 def test_two_functions_within_one_analysis_have_their_own_pieces(tiny_model, tmp_path, by_identity_alone):
     model = tiny_model("llama")
-    with analysis("own", model, [], {}, tmp_path) as work:
+    with Analysis.open("own", model, [], out=tmp_path) as work:
         for fn in (lambda x: x * 2, lambda x: -x):
             np.testing.assert_allclose(measured(model, fn, work.folder), measured(model, fn), atol=1e-5)
 

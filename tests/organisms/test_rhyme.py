@@ -98,6 +98,8 @@ def test_the_twin_holds_the_rhyme_at_the_newline_and_does_not_use_it(full):
     report = study_rhyme(mp.load("organism:rhyme-direct", device="cpu"), **({} if full else helpers.SMALL))
     assert report.verdict == "no handoff" and report.heads == [] and "decodable but unused" in report.finding
     assert report.probes["newline"]["rhyme"] >= 0.9 and report.probes["shuffled"]["rhyme"] <= 0.3
+    assert {layer for layer, _ in report.reading_heads} == {3} and report.reading["heads"] >= 0.7
+    assert report.reading["random_heads"] <= 0.1 and report.reading["sampled"]["gain"] >= 0.5
     assert min(report.source_effect) > 0.9 and max(report.target_effect) < 0.1
     assert report.steering["word"]["gain"] >= 0.5 and report.steering["newline"]["gain"] <= 0.1
 

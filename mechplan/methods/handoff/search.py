@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
@@ -22,7 +22,6 @@ from mechplan.core.store.folder import Out
 from mechplan.engine.run import Run
 from mechplan.methods.handoff.heads import attention_between, random_heads
 from mechplan.methods.patching import Align, Head, by_layer, patch_all, split_pairs
-from mechplan.results.result import Result
 
 SPANS = ("source", "target")
 
@@ -84,13 +83,6 @@ class HandoffSearch:
     def halves(self) -> list[Int[np.ndarray, "_pair"]] | None:
         """The pairs to choose on and those to report on, or None where all are one group."""
         return split_pairs(self.base, self.seed)
-
-    def sweep(
-        self, variant: Callable[..., Any], over: Mapping[str, Iterable[Any]], title: str, donor: Result
-    ) -> Result:
-        """`Run.sweep` of the base, with its `variant`, `over` and `title`. `donor` has the donor's scores."""
-        result = self.base.sweep(variant, over, self.metric, title=title, out=self.out, seed=self.seed)
-        return replace(result, donor=donor.values.sel(example=result.values.example))
 
     def source_edits(self) -> list[Edit]:
         """The donor's residual at the source, in every layer."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,9 +12,10 @@ from jaxtyping import Bool, Float, Int
 
 from mechplan.core.edits import patch
 from mechplan.core.intervals import Intervals
-from mechplan.core.metrics import logit_diff, prob_diff
+from mechplan.core.metrics import Sampling, logit_diff, prob_diff
 from mechplan.core.sites import resid
 from mechplan.core.stats import Estimate
+from mechplan.engine import sweep as sweeps
 from mechplan.methods.handoff import heads as choosing
 from mechplan.methods.handoff.search import SPANS, WAYS, HandoffSearch
 from mechplan.methods.patching import Head, chosen_layers
@@ -56,10 +57,12 @@ class Handoff:
     results: dict[str, Result] = field(default_factory=dict)
 
     @classmethod
-    def begin(cls, search: HandoffSearch) -> Handoff:
-        """Score the base and the donor of a `search`, unedited."""
-        runs = {"base": search.base, "donor": search.donor}
-        results = {name: run.measure(search.metric, out=search.out, seed=search.seed) for name, run in runs.items()}
+    def begin(cls, search: HandoffSearch, known: Float[np.ndarray, "pair"] | None = None) -> Handoff:
+        """Score the base and the donor of a `search`, unedited. Give the base's scores if they are `known`."""
+        results = {
+            "base": sweeps.measure(search.base, search.metric, search.out, search.seed, known),
+            "donor": search.donor.measure(search.metric, out=search.out, seed=search.seed),
+        }
         base = results["base"].values.values
         donor = results["donor"].values.values
         gap = search.intervals.mean(donor - base)
@@ -73,6 +76,19 @@ class Handoff:
     def can_do_task(self) -> bool:
         return is_clear(self.gap, self.search.either_sign)
 
+    def sweep(
+        self, search: HandoffSearch, variant: Callable[..., Any], over: Mapping[str, Iterable[Any]], title: str
+    ) -> Result:
+        """`Run.sweep`, with its `variant`, `over` and `title`, on this `search` or a subset of it.
+
+        The donor is not scored again, nor is the base where that would mean sampling.
+        """
+        ids = [example.id for example in search.base.examples]
+        base, donor = (self.results[name].values.sel(example=ids) for name in ("base", "donor"))
+        known = base.values if any(isinstance(read, Sampling) for read in search.metric.reads) else None
+        result = sweeps.sweep(search.base, variant, over, search.metric, None, title, search.out, search.seed, known)
+        return replace(result, donor=donor)
+
     def find_layer(self, only: Container[int] | None = None) -> None:
         """Patch the residual at the source and at the target, in every layer or `only` some, and give the verdict."""
         search = self.search
@@ -82,28 +98,33 @@ class Handoff:
             return patch(resid(layer, name), search.donor, align=search.align) if is_wanted else None
 
         over = {"position": SPANS, "layer": chosen_layers(search.base, None)}
-        self.results["residual"] = self._sweep(search, variant, over, "Patching the residual")
+        self.results["residual"] = self.sweep(search, variant, over, "Patching the residual")
         source, target = self.results["residual"].estimate.named(SPANS).values()
         self.source_matters = bool(source_holds(source, search.intervals).any())
         self.layer = handoff_layer(source, target, search.intervals)
         self.verdict = "no handoff" if self.layer is None else "handoff"
 
     def find_heads(
-        self, given: list[Head] | None = None, layers: list[int] | None = None, below: int | None = None
+        self,
+        given: list[Head] | None = None,
+        layers: list[int] | None = None,
+        below: int | None = None,
+        most: int = choosing.MOST_HEADS,
     ) -> None:
-        """Test the `given` heads on all pairs, or else choose some on half of them, and test those on the rest.
+        """Test the `given` heads on all pairs, or else choose at `most` so many on half, and test those on the rest.
 
         They are chosen among `layers`, or else `below` a handoff's layer. Where `below` is None, none is chosen.
+        Without `find_layer`, what they recover is a share of the whole gap.
         """
         if given is not None:
             self.heads = self.ranked = given
             self.reported = np.arange(len(self.search.pairs))
-            self.best_layer = self.peak_layer("target")
+            self._find_best_layer(self.reported)
         elif below is not None:
-            recovered = self._choose_heads(layers or range(below))
+            recovered = self._choose_heads(layers or range(below), most)
             if not layers and recovered < choosing.ENOUGH and self.best_layer > below:
                 # They are measured against the best layer, whose state the layers between have written to as well.
-                self._choose_heads(range(self.best_layer))
+                self._choose_heads(range(self.best_layer), most)
         if self.ranking:
             self.search.subset(self.reported).intervals.warn_if_few("held-out pairs")
         if self.heads:
@@ -132,34 +153,39 @@ class Handoff:
 
     def _shares(self, change: Float[np.ndarray, "*cell pair"]) -> dict[str, Estimate]:
         intervals = Intervals(self.search.base.subset(self.reported).groups)
-        gap = (self.results["donor"].values - self.results["base"].values).values[self.reported]
+        gap = self._gaps[self.reported]
         return {
             "recovered": intervals.ratio(change, self._peak(self.reported)),
             "effects": intervals.ratio(change, gap),
         }
 
     def _peak(self, pairs: Int[np.ndarray, "pair"]) -> Float[np.ndarray, "pair"]:
+        if "residual" not in self.results:
+            return self._gaps[pairs]
         return changes(self.results["residual"])[SPANS.index("target"), self.best_layer, pairs]
 
-    def _sweep(
-        self, search: HandoffSearch, variant: Callable[..., Any], over: Mapping[str, Iterable[Any]], title: str
-    ) -> Result:
-        return search.sweep(variant, over, title, self.results["donor"])
+    def _find_best_layer(self, pairs: Int[np.ndarray, "pair"]) -> None:
+        if "residual" in self.results:
+            self.best_layer = self.peak_layer("target", pairs)
 
-    def _choose_heads(self, among: Iterable[int]) -> float:
+    @property
+    def _gaps(self) -> Float[np.ndarray, "pair"]:
+        return self.results["donor"].values.values - self.results["base"].values.values
+
+    def _choose_heads(self, among: Iterable[int], most: int) -> float:
         """The share that the chosen heads recover, on the pairs that chose them."""
         layers = [layer for layer in among if layer in self.search.base.session.survey.attention_layers]
         halves = self.search.halves()
         if halves is None:
             return 0
-        self.best_layer = self.peak_layer("target", halves[0])
+        self._find_best_layer(halves[0])
         if not layers:
             return 0
         self.reported = halves[1]
         half = self.search.subset(halves[0])
-        rankings = self._rank(half, layers)
+        rankings = {name: heads[:most] for name, heads in self._rank(half, layers).items()}
         over = {"ranking": list(rankings), "heads": range(1, len(rankings["effect"]) + 1)}
-        choice = self._sweep(half, lambda name, size: half.head_edits(rankings[name][:size]), over, "Choosing heads")
+        choice = self.sweep(half, lambda name, size: half.head_edits(rankings[name][:size]), over, "Choosing heads")
         self.results["choice"] = choice
         recovered = changes(choice).mean(-1) / (self._peak(halves[0]).mean() or np.nan)
         which, size = choosing.smallest_enough(recovered)
@@ -170,9 +196,7 @@ class Handoff:
 
     def _rank(self, half: HandoffSearch, layers: list[int]) -> dict[str, list[Head]]:
         axes = {"layer": layers, "head": range(half.base.session.adapter.heads)}
-        sweep = partial(
-            self._sweep, half, lambda *one: half.head_edits([one]), title="Patching each head at the target"
-        )
+        sweep = partial(self.sweep, half, lambda *one: half.head_edits([one]), title="Patching each head at the target")
         effects = choosing.more_layers(self.results.get("heads"), sweep, axes)
         of_the_metric = ("noise_floor", "precision")
         facts = {name: fact for name, fact in effects.provenance.items() if name not in of_the_metric}
@@ -201,9 +225,9 @@ class Handoff:
         tests: dict[str, Any] = {way: search.head_edits(self.heads, way) for way in WAYS}
         tests["source"] = search.source_edits()
         by_size = {"draw": range(len(sets)), "heads": sizes}
-        self.results["tests"] = self._sweep(search, tests.get, {"test": list(tests)}, "Testing the heads")
-        self.results["recovery"] = self._sweep(search, first, by_size, "Ranked heads (draw 0) and random heads")
-        self.results["blocked"] = self._sweep(search, held, {"draw": range(len(draws))}, "Holding random heads")
+        self.results["tests"] = self.sweep(search, tests.get, {"test": list(tests)}, "Testing the heads")
+        self.results["recovery"] = self.sweep(search, first, by_size, "Ranked heads (draw 0) and random heads")
+        self.results["blocked"] = self.sweep(search, held, {"draw": range(len(draws))}, "Holding random heads")
         self._estimate(dict(zip(tests, changes(self.results["tests"]), strict=True)), sizes, search.intervals)
 
     def _estimate(self, moved: Mapping[str, np.ndarray], sizes: Sequence[int], intervals: Intervals) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mechplan.studies.rhyme.paper import named
 from mechplan.studies.rhyme.prompts import SPANS
-from mechplan.studies.rhyme.sections import Section, Study, rates
+from mechplan.studies.rhyme.sections import Section, Study, figures_of, rates
 from mechplan.toolkit import Estimate, Handoff, HandoffReport, with_intervals
 
 CURVES = ("source_effect", "target_effect")
@@ -40,25 +41,40 @@ def no_contrast(task: Section, swept: Handoff, sampled: Handoff) -> str:
     )
 
 
-def finding(study: Study, figures: Mapping[str, Any], able: bool) -> str:
-    """`figures` holds every section's estimates."""
-    found = study.sampled
+def finding(study: Study, sections: Sequence[Section], able: bool) -> str:
+    """From the parts that are done."""
+    figures = figures_of(sections)
+    reading_heads = next((x.facts["reading_heads"] for x in sections if "reading_heads" in x.facts), [])
+    said = (
+        "" if able else "The model fails the task's check, so these figures may be noise.",
+        _verdict(study.sampled, figures) if "residual" in study.sampled.results else "The handoff was not tested.",
+        HandoffReport(study.sampled).heads_finding() if study.sampled.heads else "",
+        _reading(reading_heads, figures["reading"]) if reading_heads else "",
+        f"The model rhymes in {figures['rhyme_rate']} of unedited lines.",
+        _decoded(study.sampled, figures),
+    )
+    return " ".join(filter(None, said))
+
+
+def _verdict(found: Handoff, figures: Mapping[str, Any]) -> str:
     rate = rates(found.results["residual"])
     if found.layer is None:
         word, newline = (rate.at((i, found.peak_layer(span))) for i, span in enumerate(SPANS.values()))
         start = "No handoff: patching the newline at its best layer"
     else:
-        word, newline = rate.at((0, found.layer)), rate.at((1, found.layer))
+        word, newline = (rate.at((i, found.layer)) for i in range(len(SPANS)))
         start = f"Handoff at layer {found.layer}: patching the newline there"
-    said = (
-        "" if able else "The model fails the task's check, so these figures may be noise.",
+    return (
         f"{start} gives the donor's rhyme in {newline} of lines, against {word} for patching line one's last word "
-        f"and {figures['donor_rhyme_rate']} unedited.",
-        HandoffReport(found).heads_finding(),
-        f"The model rhymes in {figures['rhyme_rate']} of unedited lines.",
-        _decoded(found, figures),
+        f"and {figures['donor_rhyme_rate']} unedited."
     )
-    return " ".join(filter(None, said))
+
+
+def _reading(heads: Sequence[Any], figures: Mapping[str, Any]) -> str:
+    return (
+        f"Just before line two's last word, patching {named(heads)} has an effect of {figures['heads']} on held-out "
+        f"pairs, against {figures['random_heads']} for random heads."
+    )
 
 
 def _decoded(found: Handoff, figures: Mapping[str, Any]) -> str:
@@ -68,7 +84,7 @@ def _decoded(found: Handoff, figures: Mapping[str, Any]) -> str:
     read = f"{probes['newline']['rhyme']} of held-out lines, against {probes['shuffled']['rhyme']} with shuffled labels"
     if not probes["gain"]["rhyme"].low > 0:
         return f"There is no evidence that a probe can read the rhyme at the newline ({read})."
-    if found.layer is not None:
+    if found.layer is not None or "patching" not in figures:
         return f"A probe reads the rhyme at the newline in {read}."
     one_layer = found.results["residual"].estimate.at((1, found.peak_layer("target")))
     return newline_use(read, [one_layer, figures["patching"]["newline_effect"]])

@@ -18,11 +18,14 @@ from mechplan.toolkit import Handoff, HandoffReport, HandoffSearch, Sizes, headi
 MOST_CONFIRMED_LAYERS = 5
 
 
-def sweep_and_confirm(swept: Handoff, sampled: Handoff, settings: Settings) -> None:
+def find_layer(swept: Handoff, sampled: Handoff, settings: Settings) -> None:
     """The sampled lines give the verdict, and the cheap metric says where they look. The two may be one."""
     swept.find_layer()
     if sampled is not swept:
         sampled.find_layer(_telling_layers(swept, chooses=settings.heads is None))
+
+
+def find_heads(swept: Handoff, sampled: Handoff, settings: Settings) -> None:
     swept.find_heads(settings.heads, settings.head_layers, below=sampled.layer)
     if swept.heads and sampled is not swept:
         sampled.confirm_heads(swept)

@@ -38,17 +38,17 @@ def _every_position(study: Study, positions: list[str]) -> Section:
     found = _with_offsets(study)
     search = found.search
     others = [name for name in positions if name not in SPANS]
-    by_layer = search.sweep(
+    by_layer = found.sweep(
+        search,
         lambda position, layer: _patched(search, position, [layer], search.donor),
         {"position": others, "layer": study.layers},
         "Patching the other positions",
-        found.results["donor"],
     )
-    at_once = search.sweep(
+    at_once = found.sweep(
+        search,
         lambda position: _patched(search, position, study.layers, search.donor),
         {"position": positions},
         "Patching all layers at once",
-        found.results["donor"],
     )
     effects = study.swept.results["residual"].estimate.named(SPANS) | by_layer.estimate.named(others)
     title = f"Patching one layer at one position ({search.metric.name})"

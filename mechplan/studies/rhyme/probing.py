@@ -68,13 +68,13 @@ def analyse(study: Study, lines: Sequence[Couplet], theirs: bool) -> Section:
 
 
 def _write(study: Study, lines: Sequence[Couplet]) -> list[dict[str, Any]]:
-    finish = partial(_greedy, study)
+    finish = partial(_greedy, study.base, study.sampling)
     return study.work.map("greedy", finish, lines, size=PIECE_LINES, label="Finishing couplets", check=False)["lines"]
 
 
-def _greedy(study: Study, lines: Sequence[Couplet]) -> dict[str, Any]:
-    run = study.base.on(mp.Prompts(map(row, lines)))
-    greedy = replace(study.sampling, samples=1, temperature=0.0)
+def _greedy(base: mp.Run, sampling: mp.Sampling, lines: Sequence[Couplet]) -> dict[str, Any]:
+    run = base.on(mp.Prompts(map(row, lines)))
+    greedy = replace(sampling, samples=1, temperature=0.0)
     chat = Chat(run.model)
     kept = []
     for example, (line,) in zip(run.examples, run.generate(greedy), strict=True):

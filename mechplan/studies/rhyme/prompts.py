@@ -76,8 +76,10 @@ def rhyme_pairs(model: Any, couplets: Given = None, *, pairs: int | None = None)
     return as_pairs(choose_pairs(read_couplets(couplets), pairs, lexicon.is_token), lexicon, lambda one: one.opening)
 
 
-def as_pairs(couplets: Sequence[Couplet], lexicon: Lexicon, start: Callable[[Couplet], str]) -> mp.Pairs:
-    """`start` gives the part of line two that is in the prompt."""
+def as_pairs(
+    couplets: Sequence[Couplet], lexicon: Lexicon, start: Callable[[Couplet], str], to_the_end: bool = False
+) -> mp.Pairs:
+    """`start` gives the part of line two that is in the prompt. With `to_the_end`, the target is its last token."""
     bases = []
     donors = []
     for couplet in couplets:
@@ -86,6 +88,8 @@ def as_pairs(couplets: Sequence[Couplet], lexicon: Lexicon, start: Callable[[Cou
         columns = {**words, "base_family": ours, "donor_family": theirs}
         bases.append(replace(row(couplet, start(couplet)), columns=columns))
         donors.append(replace(row(replace(couplet, word=couplet.donor), start(couplet)), columns=columns))
+    if to_the_end:
+        bases, donors = ([replace(x, spans={"source": x.spans["source"]}) for x in rows] for rows in (bases, donors))
     pairs = mp.Pairs([base.content for base in bases], [donor.content for donor in donors])
     pairs.base, pairs.donor = mp.Prompts(bases), mp.Prompts(donors)  # with our spans, and our rows' names
     return pairs

@@ -11,7 +11,7 @@ import mechplan as mp
 from mechplan.studies.rhyme import judge
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import Lexicon
-from mechplan.toolkit import Analysis, Estimate, Handoff, HandoffSearch, Intervals, table
+from mechplan.toolkit import Analysis, Estimate, Handoff, HandoffSearch, Intervals, Sizes, table
 
 SHOWN_PAIRS = 2
 SHOWN_SAMPLES = 2
@@ -31,7 +31,10 @@ class Section:
 
 @dataclass(frozen=True)
 class Study:
-    """`swept` is the handoff under the sweeps' metric, and `sampled` under sampled lines. They may be one."""
+    """`swept` is the handoff under the sweeps' metric, and `sampled` under sampled lines. They may be one.
+
+    `unedited` gives each pair's lines, by its id, so that none is sampled twice.
+    """
 
     work: Analysis
     couplets: Sequence[Couplet]
@@ -39,6 +42,7 @@ class Study:
     sampling: mp.Sampling
     swept: Handoff
     sampled: Handoff
+    unedited: Callable[[], Mapping[str, Sequence[str]]]
 
     @property
     def base(self) -> mp.Run:
@@ -46,27 +50,29 @@ class Study:
 
     @property
     def layers(self) -> range:
-        return range(self.swept.results["residual"].values.sizes["layer"])
+        return range(Sizes.of(self.base.model).layers)
+
+    def couplet(self, name: str) -> Couplet:
+        return next(couplet for couplet in self.couplets if couplet.id == name)
 
     def sample(self, search: HandoffSearch, edits: Edits, title: str) -> mp.Result:
         """The donor's rhyme rate under each edit."""
-        variant: Callable[..., Any] = edits.get
-        return search.sweep(variant, {"edit": list(edits)}, title, self.sampled.results["donor"])
+        return self.sampled.sweep(search, edits.get, {"edit": list(edits)}, title)
 
     def lines(self, search: HandoffSearch, edits: Edits, name: str, folded: bool = True) -> Any:
         """The first samples of the first pairs, before and after each edit. None is picked by its outcome."""
         shown = search.base.examples[:SHOWN_PAIRS]
-        edits = {"unedited": [], **edits}
         runs = [search.base.edit(some).subset(range(len(shown))) for some in edits.values()]
         few = replace(self.sampling, samples=min(SHOWN_SAMPLES, self.sampling.samples))
         (piece,) = self.work.pieces({f"lines-{name}": partial(_judged_lines, runs, few)}, "Lines to show")
-        couplets = {couplet.id: couplet for couplet in self.couplets}
+        edited = dict(zip(edits, piece["lines"][-len(edits) :], strict=True))  # version 0.1.0 put the unedited first
         rows = []
         for index, example in enumerate(shown):
-            couplet = couplets[example.id]
+            couplet = self.couplet(example.id)
             rows.append((f"Pair {couplet.id}", f"{couplet.line}, (donor: {couplet.donor})", ""))
-            for label, lines in zip(edits, piece["lines"], strict=True):
-                rows += [("" if i else label, couplet.opening + text, by) for i, (text, by) in enumerate(lines[index])]
+            unedited = _judged_each(self.unedited()[example.id][: few.samples], example)
+            for label, lines in {"unedited": unedited, **{name: own[index] for name, own in edited.items()}}.items():
+                rows += [("" if i else label, couplet.opening + text, by) for i, (text, by) in enumerate(lines)]
         fold = "Sampled lines, before and after each edit" if folded else ""
         return table(["Edit", "Line two", "Rhymes with"], rows, fold=fold)
 
@@ -81,10 +87,12 @@ def rates(result: mp.Result) -> Estimate:
 
 
 def _judged_lines(runs: Sequence[mp.Run], sampling: mp.Sampling) -> dict[str, Any]:
-    def judged(lines: Sequence[str], example: Any) -> list[tuple[str, str]]:
-        return [(str(line), _judged(line, example.columns)) for line in lines]
+    written = mp.Run.generate_each(runs, sampling)
+    return {"lines": [list(map(_judged_each, texts, runs[0].examples)) for texts in written]}
 
-    return {"lines": [list(map(judged, texts, runs[0].examples)) for texts in mp.Run.generate_each(runs, sampling)]}
+
+def _judged_each(lines: Sequence[str], example: Any) -> list[tuple[str, str]]:
+    return [(str(line), _judged(line, example.columns)) for line in lines]
 
 
 def _judged(line: str, words: Mapping[str, Any]) -> str:

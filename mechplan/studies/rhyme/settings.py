@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal
@@ -13,6 +14,16 @@ from mechplan.toolkit import Sizes, brief
 
 PROBE_LINES = 1200
 MIN_RHYME_RATE = 0.2
+PARTS = ("handoff", "patching", "steering", "probes")
+
+
+def checked_parts(parts: Iterable[str] | None) -> list[str]:
+    """In the order in which they run. They are no setting: a folder goes on with any others."""
+    given = PARTS if parts is None else parts.split(",") if isinstance(parts, str) else parts
+    names = [str(name).strip().lower() for name in given] if isinstance(given, Iterable) else []
+    if not names or set(names) - set(PARTS):
+        raise mp.InputError(f"The parts are one or more of {','.join(PARTS)}: found {brief(parts)}.")
+    return [name for name in PARTS if name in names]
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from einops import rearrange
 from jaxtyping import Float
 
 import mechplan as mp
-from mechplan.studies.rhyme import verse
+from mechplan.studies.rhyme import backward, verse
 from mechplan.studies.rhyme.couplets import Couplet
 from mechplan.studies.rhyme.prompts import POSITIONS, Lexicon, row
 from mechplan.studies.rhyme.sections import Section, Study, rates
@@ -34,11 +34,11 @@ def analyse(study: Study) -> Section:
     choosing, reported = halves
     vectors = _vectors(study)
     half = study.swept.search.subset(choosing)
-    swept = half.sweep(
+    swept = study.swept.sweep(
+        half,
         lambda layer, place: _steer(vectors[choosing], place, layer),
         {"layer": study.layers, "position": PLACES},
         "Steering",
-        study.swept.results["donor"],
     )
     best = np.nan_to_num(swept.effect.values, nan=-np.inf).argmax(0).tolist()
     sites = {place: (place, layer) for place, layer in zip(PLACES, best, strict=True)}
@@ -55,6 +55,11 @@ def analyse(study: Study) -> Section:
         curves(study.layers, effects, title=title, x_title="layer", y_title=swept.units),
     ]
     section.results["steering_sweep"] = swept
+    strongest = sites[PLACES[int(np.nan_to_num(swept.effect.values, nan=-np.inf).max(0).argmax())]]
+    search = study.sampled.search.subset(reported)
+    earlier = backward.analyse(study, search, _steer(vectors[reported], *strongest), _named(strongest))
+    section.parts += earlier.parts
+    section.figures |= earlier.figures
     return section
 
 

@@ -2,24 +2,28 @@
 
 1. Check that the model rhymes.
 2. Sweep the word and the newline with a cheap metric, find the handoff and its heads, and confirm on sampled lines.
+   Where there is none, find the heads that read the rhyme from the word.
 3. Patch the other positions, beside controls.
-4. Steer from one rhyme to another.
+4. Steer from one rhyme to another, and see whether the words before it follow.
 5. Probe for the word that the model ends line two with.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
+from tqdm.auto import tqdm
+
 import mechplan as mp
-from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, steering, task
+from mechplan.studies.rhyme import findings, paper, patching, probing, prompts, reading, steering, task
 from mechplan.studies.rhyme import heads as handoff
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
 from mechplan.studies.rhyme.couplets import probe_lines as lines_to_probe
 from mechplan.studies.rhyme.sections import Section, Study, figures_of
-from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings
+from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings, checked_parts
 from mechplan.toolkit import Analysis, Chat, Handoff, HandoffSearch, Out, Sizes
 
 
@@ -35,6 +39,7 @@ def study_rhyme(
     probe_lines: int = PROBE_LINES,
     min_rhyme_rate: float = MIN_RHYME_RATE,
     align: Literal["last"] | None = None,
+    parts: Iterable[str] | None = None,
     force: bool = False,
     out: Out = None,
     seed: int = 0,
@@ -43,9 +48,11 @@ def study_rhyme(
     """Probes, patching, the handoff and steering on rhyming couplets: ours, a file's, or a list of first lines.
 
     `heads` tests given heads, or the paper's five. Sweeps use a cheap metric unless `sample_all` is set.
-    `probe_lines=0` leaves the probes out. `force` goes on past the verdict "cannot do task".
+    `parts` chooses among "handoff", "patching", "steering" and "probes", and the report in `out` is written after
+    each. `probe_lines=0` leaves the probes out too. `force` goes on past the verdict "cannot do task".
     """
     settings = Settings(heads, head_layers, pairs, samples, sample_all, probe_lines, min_rhyme_rate, align, seed)
+    wanted = [name for name in checked_parts(parts) if name != "probes" or probe_lines]
     given = read_couplets(couplets)
     lexicon = prompts.Lexicon(model)
     chosen = choose_pairs(given, pairs, lexicon.is_token)
@@ -61,29 +68,50 @@ def study_rhyme(
     record = {**asdict(settings), "pairs": len(chosen), "sampling": asdict(sampling)}
     record["prepend_bos"] = Chat(model).prepend_bos
     with Analysis.open("rhyme", model, inputs, record, out=out, runtime=runtime) as work:
-        tried = task.measure(work, costly.base, chosen, sampling)
-        rhymes = tried.figures["rhyme_rate"].value >= min_rhyme_rate
-        if not (rhymes or force):
-            finding = findings.cannot_rhyme(tried, min_rhyme_rate)
-            return _report(work, finding, Handoff(costly if sample_all else cheap), Handoff(costly), [tried], force)
-        swept = Handoff.begin(replace(costly if sample_all else cheap, out=work.folder))
-        sampled = swept if sample_all else Handoff.begin(replace(costly, out=work.folder))
-        has_contrast = swept.can_do_task and sampled.can_do_task
-        if not (has_contrast or force):
-            return _report(work, findings.no_contrast(tried, swept, sampled), swept, sampled, [tried], force)
-        handoff.sweep_and_confirm(swept, sampled, settings)
-        study = Study(work, chosen, lexicon, sampling, swept, sampled)
-        sections = [
-            tried,
-            handoff.layers(study),
-            handoff.tests(study, settings.head_layers),
-            handoff.beside_paper(study),
-            patching.analyse(study),
-            steering.analyse(study),
-            probing.analyse(study, lines, theirs) if lines else Section(),
-        ]
-        finding = findings.finding(study, figures_of(sections), able=rhymes and has_contrast)
-        return _report(work, finding, swept, sampled, sections, force)
+        tried, unedited, donor_rhyme = task.measure(work, costly.base, chosen, sampling)
+        searches = [replace(search, out=work.folder) for search in (costly if sample_all else cheap, costly)]
+        study = Study(work, chosen, lexicon, sampling, Handoff(searches[0]), Handoff(searches[1]), unedited)
+        able = tried.figures["rhyme_rate"].value >= min_rhyme_rate
+        if not (able or force):
+            return _report(study, findings.cannot_rhyme(tried, min_rhyme_rate), [tried], force)
+        if set(wanted) <= {"probes"}:
+            study.sampled.verdict = study.swept.verdict = "not tested"
+        else:
+            sampled = Handoff.begin(searches[1], known=donor_rhyme)
+            study = replace(study, sampled=sampled, swept=sampled if sample_all else Handoff.begin(searches[0]))
+            has_contrast = study.swept.can_do_task and sampled.can_do_task
+            if not (has_contrast or force):
+                return _report(study, findings.no_contrast(tried, study.swept, sampled), [tried], force)
+            able = able and has_contrast
+        sections = [tried]
+        for done, some in _steps(study, settings, wanted, lines, theirs):
+            sections += some
+            left = wanted[wanted.index(done) + 1 :] if done else wanted
+            report = _report(study, findings.finding(study, sections, able), sections, force, left)
+            if not done and left and (runtime is None or runtime.progress):
+                tqdm.write(report.finding, file=sys.stderr)
+        return report
+
+
+def _steps(
+    study: Study, settings: Settings, wanted: Sequence[str], lines: Sequence[Couplet], theirs: bool
+) -> Iterator[tuple[str, list[Section]]]:
+    """The verdict, which has no name, and then each part by its name, as soon as it is done."""
+    if set(wanted) <= {"probes"}:
+        yield "", []
+    else:
+        handoff.find_layer(study.swept, study.sampled, settings)
+        yield "", [handoff.layers(study)]
+    if "handoff" in wanted:
+        handoff.find_heads(study.swept, study.sampled, settings)
+        readers = reading.analyse(study, settings.head_layers) if study.sampled.layer is None else Section()
+        yield "handoff", [handoff.tests(study, settings.head_layers), readers, handoff.beside_paper(study)]
+    if "patching" in wanted:
+        yield "patching", [patching.analyse(study)]
+    if "steering" in wanted:
+        yield "steering", [steering.analyse(study)]
+    if "probes" in wanted:
+        yield "probes", [probing.analyse(study, lines, theirs)]
 
 
 def check_study(model: Any, given: list[Couplet] | None, settings: Settings) -> None:
@@ -121,11 +149,14 @@ def _searches(
 
 
 def _report(
-    work: Analysis, finding: str, swept: Handoff, sampled: Handoff, sections: Sequence[Section], force: bool
+    study: Study, finding: str, sections: Sequence[Section], force: bool, left: Sequence[str] = ()
 ) -> mp.Report:
-    results = {**swept.results, **{f"sampled_{name}": result for name, result in sampled.results.items()}}
-    results |= {name: result for section in sections for name, result in section.results.items()}
-    parts = [part for section in sections for part in section.parts]
-    parts += paper.parts(work.model_name, figures_of(sections))
-    summary = {**findings.summary(swept, sampled, sections), "forced": force}
-    return work.report(f"Rhyme planning in {work.model_name}", finding, summary, parts, results)
+    """`left` names the parts that are still to run."""
+    name = study.work.model_name
+    results = {**study.swept.results, **{f"sampled_{key}": result for key, result in study.sampled.results.items()}}
+    results |= {key: result for section in sections for key, result in section.results.items()}
+    parts = [f"This run is not finished. Still to come: {', '.join(left)}."] if left else []
+    parts += [part for section in sections for part in section.parts]
+    parts += paper.parts(name, figures_of(sections))
+    summary = {**findings.summary(study.swept, study.sampled, sections), "forced": force, "parts_left": list(left)}
+    return study.work.report(f"Rhyme planning in {name}", finding, summary, parts, results)

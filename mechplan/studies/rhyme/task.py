@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 import mechplan as mp
 from mechplan.studies.rhyme import judge
@@ -20,7 +21,17 @@ LISTED_PAIRS = 60
 LABELS = ("rhymes with line one", "doesn't rhyme", "repeats the word", "ends in an unknown word", "is unfinished")
 
 
-def measure(work: Analysis, base: mp.Run, couplets: Sequence[Couplet], sampling: mp.Sampling) -> Section:
+class Unedited(NamedTuple):
+    section: Section
+    lines: Callable[[], dict[str, list[str]]]  # by the pair's id
+    donor_rhyme: Float[np.ndarray, "pair"]
+
+
+class _Unfinished(str):
+    finished = False
+
+
+def measure(work: Analysis, base: mp.Run, couplets: Sequence[Couplet], sampling: mp.Sampling) -> Unedited:
     write = partial(_sampled, sampling)
     check = partial(_first_lines_again, sampling)
     found = work.map("unedited", write, base, size=PIECE_PAIRS, label="Sampling line two", check=check)
@@ -36,7 +47,16 @@ def measure(work: Analysis, base: mp.Run, couplets: Sequence[Couplet], sampling:
         table(["Unedited, line two", "share [95% interval]"], rows, console=True),
         table(header, listed[:LISTED_PAIRS], fold=f"The couplets: {min(LISTED_PAIRS, len(base))} of {len(base)}"),
     ]
-    return Section(parts, {"rhyme_rate": outcomes["rhyme"], "donor_rhyme_rate": donor, "outcomes": outcomes})
+    section = Section(parts, {"rhyme_rate": outcomes["rhyme"], "donor_rhyme_rate": donor, "outcomes": outcomes})
+
+    @cache
+    def lines() -> dict[str, list[str]]:
+        # Version 0.1.0 kept only the first of each pair's.
+        held = found if "lines" in found else work.map("unedited-lines", write, base, size=PIECE_PAIRS, check=False)
+        each = [[text if ended else _Unfinished(text) for text, ended in own] for own in held["lines"]]
+        return {couplet.id: own for couplet, own in zip(couplets, each, strict=True)}
+
+    return Unedited(section, lines, found["shares"][:, -1])
 
 
 def _first_lines_again(sampling: mp.Sampling, run: mp.Run, saved: Mapping[str, Any]) -> Iterator[Any]:
@@ -53,4 +73,8 @@ def _sampled(sampling: mp.Sampling, run: mp.Run) -> dict[str, Any]:
         own = [judge.outcome(line, example.columns["base_word"]) for line in lines]
         donor = [judge.outcome(line, example.columns["donor_word"]) for line in lines]
         counts.append([*map(own.count, judge.OUTCOMES), donor.count("rhyme")])
-    return {"shares": np.array(counts) / sampling.samples, "first": [str(lines[0]) for lines in written]}
+    return {
+        "shares": np.array(counts) / sampling.samples,
+        "first": [str(lines[0]) for lines in written],
+        "lines": [[(str(line), line.finished) for line in lines] for lines in written],
+    }

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import couplets as helpers
 import numpy as np
@@ -10,8 +11,10 @@ import tiny
 import torch
 
 import mechplan as mp
-from mechplan.studies.rhyme import findings, lookahead, probing, prompts, rhyme_pairs, study_rhyme, verse
-from mechplan.studies.rhyme.heads import sweep_and_confirm
+from mechplan.engine.executors import sampling
+from mechplan.studies.rhyme import backward, findings, lookahead, probing, prompts, rhyme_pairs, study_rhyme, verse
+from mechplan.studies.rhyme.couplets import Couplet
+from mechplan.studies.rhyme.heads import find_heads, find_layer
 from mechplan.toolkit import Estimate, Handoff, HandoffSearch
 
 
@@ -34,10 +37,10 @@ def test_the_cheap_metric_is_the_log_odds_of_the_two_families(model, folder):
 
 
 def test_runs_generated_together_give_what_each_gives_alone(model):
-    base, sampling = mp.Run(model, rhyme_pairs(model, pairs=2).base), mp.Sampling(4, samples=2, temperature=1)
+    base, how = mp.Run(model, rhyme_pairs(model, pairs=2).base), mp.Sampling(4, samples=2, temperature=1)
     runs = [base, base.edit(mp.patch(mp.resid(1, "target"), 0))]
-    together = mp.Run.generate_each(runs, sampling)
-    assert together == [run.generate(sampling) for run in runs] and together[0] != together[1]
+    together = mp.Run.generate_each(runs, how)
+    assert together == [run.generate(how) for run in runs] and together[0] != together[1]
 
 
 def test_a_model_that_cannot_rhyme_is_never_swept(model, monkeypatch):
@@ -57,6 +60,50 @@ def test_forced_with_a_fused_comma_and_words_of_unequal_length(model):
     assert report.verdict == "no handoff" and "may be noise" in report.finding
 
 
+def test_parts_are_chosen_reported_as_they_end_and_added_later(model, tmp_path, monkeypatch, capsys):
+    how = {"pairs": 4, "samples": 1, "probe_lines": 5, "force": True, "out": tmp_path}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("mechplan.studies.rhyme.steering.analyse", mock.Mock(side_effect=KeyboardInterrupt))
+        study_rhyme(model, parts="steering, handoff", **how)
+    stopped = mp.Report.load(tmp_path)
+    assert stopped.parts_left == ["steering"] and "No handoff" in capsys.readouterr().err
+    assert stopped.reading_heads and not {"steering", "patching", "probes"} & stopped.summary.keys()
+    later = study_rhyme(model, parts=["steering"], **how)
+    assert later.parts_left == [] and later.verdict == stopped.verdict and "backward" in later.summary
+    monkeypatch.setattr(Handoff, "begin", lambda *_, **__: pytest.fail("a sweep was begun"))
+    assert study_rhyme(model, parts=["probes"], **how).verdict == "not tested"
+
+
+def test_no_unedited_line_is_sampled_twice(model, monkeypatch):
+    begun, written = [], sampling.written
+
+    def counting(session, chunk, *more):
+        for cell in range(len(chunk)):
+            if chunk.request.unedited[chunk.runs[cell], chunk.examples[cell]]:
+                begun.append(chunk.example(cell).text)
+        return written(session, chunk, *more)
+
+    monkeypatch.setattr("mechplan.engine.executors.fast.written", counting)
+    study_rhyme(model, pairs=4, samples=1, probe_lines=0, force=True)
+    bases = [row.content for row in rhyme_pairs(model, pairs=4).base.rows]
+    assert [begun.count(text) for text in bases] == [1] * 4
+
+
+def test_the_backward_test_finds_earlier_words_that_suggest_the_rhyme_and_no_others():
+    """A stand-in model, which ends any line about weather with "rain"."""
+
+    def shares(steered):
+        def finish(texts):
+            return SimpleNamespace(generate=lambda _: [[" rain" if "wet" in text else " door"] for text in texts])
+
+        couplet = Couplet("1", "I saw the ", "floor", "train")
+        run = SimpleNamespace(examples=[couplet], generate=lambda _: [[steered]], on=finish)
+        return backward._finishes({"1": couplet}, {"1": ["I shut the door"]}, mp.Sampling(), run)["shares"][0].tolist()
+
+    assert shares("and all was wet with rain.") == [1, 0] and shares("I shut the drain.") == [0, 0]
+    assert np.isnan(shares("Rain")[0])
+
+
 def test_the_costly_metric_has_the_last_word(model):
     pairs = rhyme_pairs(model, pairs=4)
     states = mp.Run(model, pairs.donor)[mp.final()] - mp.Run(model, pairs.base)[mp.final()]
@@ -68,7 +115,8 @@ def test_the_costly_metric_has_the_last_word(model):
 
     def confirmed_by(metric):
         both = Handoff.begin(search), Handoff.begin(replace(search, metric=metric))
-        sweep_and_confirm(*both, SimpleNamespace(heads=None, head_layers=None))
+        for step in (find_layer, find_heads):
+            step(*both, SimpleNamespace(heads=None, head_layers=None))
         return both
 
     swept, confirmed = confirmed_by(stays)
@@ -110,6 +158,7 @@ def test_unused_is_said_only_of_effects_known_to_be_small(all_layers, words):
         ({"heads": "gemma"}, '"paper" or a list'),
         ({"samples": 0}, "samples is a whole number"),
         ({"min_rhyme_rate": 20}, "from 0 to 1"),
+        ({"parts": ["heads"]}, "one or more of handoff,patching"),
         ({"couplets": []}, "no couplets"),
     ],
 )

@@ -1,0 +1,153 @@
+"""Items: a prompt, the lead that comes next, and the goal that follows it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any, TypeAlias
+
+import numpy as np
+
+import mechplan as mp
+from mechplan.studies.plan import sentences
+from mechplan.toolkit import Row, brief, read_table, split, warn
+
+COLUMNS = ("prompt", "lead", "goal")
+CONTEXTS = (
+    "We talked about the {goal} at noon. Later we came back to the",
+    "{Goal}: all about the",
+    "The {goal}, the {goal}, the",
+)
+MOST_ITEMS = 10_000
+MOST_LEADS = 12
+FIRST_UNSPACED = 0x0E00  # from Thai on, through Chinese and Japanese
+
+Given: TypeAlias = "str | PathLike[str] | Iterable[Mapping[str, Any] | Item] | None"
+
+
+@dataclass(frozen=True)
+class Item:
+    """`lead` and `goal` begin with any space that they need."""
+
+    id: str
+    prompt: str
+    lead: str
+    goal: str
+    _where: str = field(default="", compare=False)  # no part of a run's identity, so that its file may move
+
+    @property
+    def word(self) -> str:
+        return self.goal.strip()
+
+
+def read_items(given: Given) -> list[Item]:
+    """One of our sets by its name, a table with the columns prompt, lead and goal, or a list of such rows."""
+    rows = _rows("a-an" if given is None else given)
+    if len(rows) > MOST_ITEMS:
+        raise mp.InputError(f"There are {len(rows):,} items. Give at most {MOST_ITEMS:,}.")
+    items = [row if isinstance(row, Item) else _item(str(i), row, where) for i, (where, row) in enumerate(rows, 1)]
+    counts = Counter(item.lead for item in items)
+    if not 2 <= len(counts) <= MOST_LEADS or min(counts.values()) < 2:
+        raise mp.InputError(
+            f"The items' leads are {brief(dict(counts), 200)}, with their counts. Give 2 to {MOST_LEADS} different "
+            'leads, such as "a" and "an", and at least two items for each.'
+        )
+    if len({item.word for item in items}) < 2:
+        raise mp.InputError(f"Every item's goal is {brief(items[0].word)}. Give several different goals.")
+    return items
+
+
+def _rows(given: Any) -> list[tuple[str, Any]]:
+    if isinstance(given, str) and given in sentences.SETS:
+        return [(f"Our item {i}", row) for i, row in enumerate(sentences.rows(given), 1)]
+    if isinstance(given, str | PathLike):
+        return read_table(given, COLUMNS)
+    given = given.to_dict("records") if hasattr(given, "columns") else given
+    if isinstance(given, Mapping) or not isinstance(given, Iterable):
+        raise mp.InputError(
+            f"Items are {' or '.join(sentences.SETS)}, a file, or a list of rows: found {brief(given)}."
+        )
+    return [(f"Items, row {i}", row) for i, row in enumerate(given, 1)]
+
+
+def _item(name: str, row: Any, where: str) -> Item:
+    prompt, lead, goal = (_text(row, column, where) for column in COLUMNS)
+    prompt = prompt.rstrip(" \u00a0")
+    lead = _after(prompt, lead.strip())
+    return Item(name, prompt, lead, _after(lead, goal.strip()), where)
+
+
+def _text(row: Any, column: str, where: str) -> str:
+    entry = row.get(column) if isinstance(row, Mapping) else None
+    entry = str(entry) if isinstance(entry, int) else entry  # a count
+    if not isinstance(entry, str) or not entry.strip():
+        raise mp.InputError(f'{where}: "{column}" holds {brief(entry)}. Give each item a prompt, a lead and a goal.')
+    return entry
+
+
+def _after(before: str, word: str) -> str:
+    """With a space, unless the script has none, or the two join as "l'" and "eau" do."""
+    joins = before[-1].isspace() or before[-1] in "'’-(" or not word[0].isalnum()
+    is_unspaced = ord(word[0]) >= FIRST_UNSPACED and not "\u1e00" <= word[0] <= "\u1fff" and not "가" <= word[0] <= "힣"
+    return word if joins or is_unspaced else f" {word}"
+
+
+def prompts(items: Sequence[Item], **columns: Sequence[Any]) -> mp.Prompts:
+    """Each item has the columns "goal" and "group", and its own entry of any others."""
+    rows = []
+    for number, item in enumerate(items):
+        own = {name: entries[number] for name, entries in columns.items()}
+        rows.append(Row(item.prompt, item.id, item._where, {}, {"goal": item.goal, "group": item.word, **own}))
+    return mp.Prompts(rows)
+
+
+def checked_contexts(contexts: Iterable[str] | None) -> list[str]:
+    given = list(CONTEXTS if contexts is None else [contexts] if isinstance(contexts, str) else contexts)
+    if not given or not all(isinstance(text, str) and "{goal}" in text.lower() for text in given):
+        raise mp.InputError(f'A context holds "{{goal}}", as in "{CONTEXTS[-1]}": found {brief(given)}.')
+    return given
+
+
+def filled(contexts: Sequence[str], words: Sequence[str]) -> list[str]:
+    """For each word, every context."""
+    return [
+        text.replace("{goal}", word).replace("{Goal}", word[0].upper() + word[1:])
+        for word in words
+        for text in contexts
+    ]
+
+
+def halves(items: Sequence[Item], seed: int) -> list[np.ndarray]:
+    """The items that choose, and those reported on. Both have every lead, and if they can, no goal in common."""
+    lead_of = {item.word: item.lead for item in items}
+    side: dict[str, int] = {}
+    for lead in sorted(set(lead_of.values())):
+        words = [word for word in lead_of if lead_of[word] == lead]
+        for number, part in enumerate(split(len(words), (1, 1), seed) if len(words) > 1 else [[0]]):
+            side |= {words[i]: number for i in part}
+    parts = [np.flatnonzero([side[item.word] == number for item in items]) for number in (0, 1)]
+    leads = np.array([item.lead for item in items])
+    if all(set(leads[part]) == set(leads) for part in parts):
+        return parts
+    warn("A lead has too few goals to hold any out, so the two halves share goals, and differ only in their prompts.")
+    each = [np.flatnonzero(leads == lead) for lead in np.unique(leads)]
+    cuts = [[own[part] for part in split(len(own), (1, 1), seed)] for own in each]
+    return [np.sort(np.concatenate(parts)) for parts in zip(*cuts, strict=True)]
+
+
+def partners(items: Sequence[Item], seed: int) -> dict[str, np.ndarray]:
+    """For each item, a random one with another goal: of any lead, of another, and of its own; or else -1."""
+    random = np.random.default_rng(seed)
+    leads = np.array([item.lead for item in items])
+    words = np.array([item.word for item in items])
+
+    def drawn(allowed: np.ndarray) -> int:
+        return int(random.choice(np.flatnonzero(allowed))) if allowed.any() else -1
+
+    return {
+        "other": np.array([drawn(words != item.word) for item in items]),
+        "other_lead": np.array([drawn((words != item.word) & (leads != item.lead)) for item in items]),
+        "same_lead": np.array([drawn((words != item.word) & (leads == item.lead)) for item in items]),
+    }
