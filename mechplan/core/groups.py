@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,12 +22,17 @@ Groups = int | Sequence[Hashable]  # each example's group, or a count of example
 Rows = Int[np.ndarray, "example"]
 
 
-def numbered(groups: Groups) -> Rows:
+def numbered(groups: Any) -> Rows:
     """From 0, in order of first appearance."""
-    if isinstance(groups, int):
-        return np.arange(groups)
+    if isinstance(groups, Integral):
+        return np.arange(int(groups))
     seen: dict[Hashable, int] = {}
-    return np.array([seen.setdefault(group, len(seen)) for group in groups], dtype=int)
+    return np.array([seen.setdefault(_by_value(group), len(seen)) for group in groups], dtype=int)
+
+
+def _by_value(group: Any) -> Hashable:
+    """Two tensors that hold one number are different keys."""
+    return group.item() if getattr(group, "ndim", None) == 0 else group
 
 
 def groups_of(examples: Sequence[Example], donors: Sequence[Example] | None = None) -> list[int]:
@@ -37,9 +45,14 @@ def groups_of(examples: Sequence[Example], donors: Sequence[Example] | None = No
     return numbered(components[by_pair].tolist()).tolist()
 
 
-def _pair(base: Example, donor: Example) -> Hashable:
-    # A donor of the same tokens is the base under other edits, such as another draw of noise.
-    return base.pair if base.tokens == donor.tokens else frozenset((base.tokens, donor.tokens))
+def with_pairs(examples: Sequence[Example], donors: Sequence[Example]) -> tuple[Example, ...]:
+    """The examples of two runs, knowing their pairs as those of `Pairs` do."""
+    return tuple(replace(one, pair=_pair(one, donor)) for one, donor in zip(examples, donors, strict=True))
+
+
+def _pair(base: Example, donor: Example) -> frozenset[Any]:
+    # A donor of the same tokens is the base under other edits. Several draws of noise measure one prompt again.
+    return base.pair if base.pair and base.tokens == donor.tokens else frozenset((base.tokens, donor.tokens))
 
 
 def _group_name(example: Example) -> str | None:

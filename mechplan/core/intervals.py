@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri, stdtrit
 
+from mechplan.core.errors import InputError
 from mechplan.core.groups import Groups, Rows, numbered, warn_if_few
 from mechplan.core.stats import Estimate, divide, mean_ratio, nanmean
 
@@ -69,6 +70,9 @@ class Intervals:
     def rate(self, values: ArrayLike) -> Estimate:
         """Wilson's interval, for values from 0 to 1, at the number of independent trials that they are worth."""
         shares = np.asarray(values, dtype=float)
+        if ((shares < -1e-9) | (shares > 1 + 1e-9)).any():
+            found = f"from {np.nanmin(shares):g} to {np.nanmax(shares):g}"
+            raise InputError(f"A rate is of values from 0 to 1: found values {found}. Use mean for others.")
         value = nanmean(shares)
         spread = Z**2 / self._trials(shares)
         centre = (value + spread / 2) / (1 + spread)
@@ -76,7 +80,10 @@ class Intervals:
         return Estimate.of(value, np.clip(centre - half, 0, value), np.clip(centre + half, value, 1))
 
     def statistic(self, fn: Callable[[Rows], ArrayLike]) -> Estimate:
-        """Any function of the examples' indices, by the bootstrap. Draws in which it is undefined are left out."""
+        """Any function of the examples' indices, by the bootstrap. Draws in which it is undefined are left out.
+
+        For a bounded figure such as an AUROC, pass the result to `within`: every draw may give the same value.
+        """
         everyone = np.arange(len(self._group))
         value = np.asarray(fn(everyone), dtype=float)
         if self._count < 2:
@@ -163,6 +170,9 @@ class Intervals:
         return 1 + divide(1, (shares**2).sum(-1) + weights.sum(-1) ** 2 - (weights**2).sum(-1))
 
     def _totals(self, values: Values | Bool[np.ndarray, "*cell example"]) -> ByGroup:
+        if values.shape[-1:] != self._group.shape:
+            found = f"Values of shape {values.shape} have the examples on their last axis"
+            raise InputError(f"{found}, and the groups are of {len(self._group)}. Give a group for each.")
         if self._count == len(self._group):
             return values.astype(float)
         totals = np.zeros((self._count, *values.shape[:-1]))

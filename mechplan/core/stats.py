@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from mechplan.core.errors import InputError, brief
+
 MOST_DECIMALS = 6
 
 
@@ -36,6 +38,9 @@ class Estimate(NamedTuple):
         """The figures along the first axis, under these `names`."""
         return {name: self.at(number) for number, name in enumerate(names)}
 
+    def __str__(self) -> str:
+        return repr(self) if np.ndim(self.value) else format(self)
+
     def __format__(self, spec: str) -> str:
         if self.value is None or not np.isfinite(self.value):
             return "not measured"
@@ -57,6 +62,8 @@ def with_intervals(figures: Mapping[str, Any]) -> dict[str, Any]:
     def convert(figure: Any, part: Callable[[Estimate], Any]) -> Any:
         if isinstance(figure, Estimate):
             return part(figure)
+        if not isinstance(figure, Mapping):
+            raise InputError(f"Found {brief(figure)} among the estimates. Put plain values beside with_intervals(...).")
         return {name: convert(entry, part) for name, entry in figure.items()}
 
     return {**convert(figures, lambda x: x.value), "intervals": convert(figures, lambda x: np.stack(x[1:], axis=-1))}

@@ -10,8 +10,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from mechplan import views
 from mechplan.core.errors import InputError, brief
 from mechplan.core.runtime import Runtime
@@ -24,6 +22,7 @@ from mechplan.engine.run import Run
 from mechplan.engine.session import Session
 from mechplan.engine.spot_check import Trials
 from mechplan.engine.sweep import versions
+from mechplan.methods import saving
 from mechplan.results.report import Report
 from mechplan.results.result import Result
 
@@ -113,22 +112,29 @@ class Analysis:
         """
         if size < 1:
             raise InputError(f"size is a number of items, 1 or more: found {size}.")
-        tasks = {f"{name}-{first}": partial(fn, _some(items, first, size)) for first in range(0, len(items), size)}
-        compare = partial(_row_by_row, fn) if check is True else check
+        firsts = range(0, len(items), size)
+        make = partial(saving.mapped, fn, size, check is True)
+        tasks = {f"{name}-{first}": partial(make, saving.some(items, first, size)) for first in firsts}
+        if tasks and _PIECE_NAME.fullmatch(name):
+            saving.check_size(name, size, [self.folder.load(f"{self._prefix}{name}-0") or {}])
+        compare = partial(saving.row_by_row, make) if check is True else check
         again = (lambda task, piece: compare(task.args[-1], piece)) if compare else None
-        return _joined(self.pieces(tasks, label or name.replace("-", " ").capitalize(), again))
+        pieces = self.pieces(tasks, label or name.replace("-", " ").capitalize(), again)
+        saving.check_size(name, size, pieces)
+        return saving.joined(pieces)
 
     def pieces(self, tasks: Mapping[str, Callable[[], Piece]], label: str, check: Again | None = None) -> list[Piece]:
         """What each of some named `tasks` returns, saved as it finishes. `label` is for the progress bar.
 
-        A task takes no arguments, and returns a dict of numpy arrays and of values that JSON can hold. Wherever the
+        A task takes no arguments, and returns a dict of numpy arrays and of values that JSON can hold. Those come
+        back as JSON has them, with lists for tuples and None for NaN, whether saved or not. Wherever the
         model runs, give `check`: it takes a task and its saved dict, and yields pairs of (saved, fresh) dicts.
         """
         self._reserve(tasks)
-        named = {self._prefix + name: task for name, task in tasks.items()}
+        named = {self._prefix + name: partial(saving.made, task) for name, task in tasks.items()}
         if outdated.came_from_rounded_logits(self.folder, self._session):
             outdated.discard_released(self.folder, named)
-        return complete(self._session, named, self.folder, label, check)
+        return complete(self._session, named, self.folder, label, check and partial(saving.checked, check))
 
     def report(
         self,
@@ -185,26 +191,6 @@ class Analysis:
             return []
         header = [f"Rounding in {self._session.survey.precision.name}", "moves one example by about"]
         return [views.table(header, [(metric, f"{floor:.2g}") for metric, floor in floors.items()], console=True)]
-
-
-def _some(items: Sequence[Any] | Run, first: int, size: int) -> Any:
-    which = slice(first, first + size)
-    return items.subset(which) if isinstance(items, Run) else items[which]
-
-
-def _row_by_row(fn: Callable[[Any], Piece], items: Any, piece: Piece) -> Trials:
-    for row in range(len(items)):
-        fresh = fn(_some(items, row, 1))
-        yield {name: piece[name][row : row + 1] for name in fresh if name in piece}, fresh
-
-
-def _joined(pieces: Sequence[Piece]) -> Piece:
-    def join(parts: list[Any]) -> Any:
-        return np.concatenate(parts) if isinstance(parts[0], np.ndarray) else list(chain.from_iterable(parts))
-
-    # A piece that an earlier version of a study saved may lack what the others have.
-    names = [name for name in (pieces[0] if pieces else ()) if all(name in piece for piece in pieces)]
-    return {name: join([piece[name] for piece in pieces]) for name in names}
 
 
 def _noise_floors(results: Iterable[Result]) -> dict[str, float]:

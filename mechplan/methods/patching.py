@@ -12,7 +12,7 @@ import numpy as np
 
 from mechplan.core.edits import Edit, patch
 from mechplan.core.errors import InputError, brief
-from mechplan.core.groups import split
+from mechplan.core.groups import split, with_pairs
 from mechplan.core.metrics import Metric, logit_diff
 from mechplan.core.pairs import Pairs
 from mechplan.core.positions import Position, Span, as_span
@@ -126,6 +126,7 @@ def two_runs(model: Any, pairs: Compared, runtime: Runtime | None) -> tuple[Run,
         raise InputError(f"Found {brief(pairs)}. Give (base, donor): two runs of this model, with as many examples.")
     base, donor = map(copy.copy, pairs)
     base.session = donor.session = Session(model, runtime or base.session.runtime)
+    base.examples, donor.examples = with_pairs(base.examples, donor.examples), with_pairs(donor.examples, base.examples)
     return base, donor
 
 

@@ -104,7 +104,9 @@ class Circuit:
 
     def _block(self) -> Block:
         if self.edges:
-            return named_edges_figure(self.edges, self.provenance.get("scores"), self.provenance.get("shape"))
+            facts = self.provenance
+            placed = [f"{sender} → {receiver} at {span}" for (sender, receiver), span in self.positions.items()]
+            return named_edges_figure(self.edges, facts.get("scores"), facts.get("shape"), placed)
         listed = [*(self.heads or ()), *(self.mlps or ())]
         rows = [(parts.layer_of(part), parts.name(part), str(self.positions.get(part, "all"))) for part in listed]
         unnamed = "MLPs" if self.mlps is None else "heads" if self.heads is None else ""

@@ -18,6 +18,7 @@ def difference(first: Values, second: Values) -> tuple[xr.DataArray, dict[str, A
     """Values whose mean is the difference of the effects, and whose spread is its error; and their provenance."""
     _check(first, second)
     ours, theirs = _shared_cells(first.values, second.values.sel(example=first.values.example))
+    labels = _position_labels(first, second, ours)
     measured = np.isfinite(ours.values) & np.isfinite(theirs.values)
     values = ours.copy(data=_shares(first, ours, measured) - _shares(second, theirs, measured))
     names = [str(one.provenance.get("model", "a model")) for one in (first, second)]
@@ -33,6 +34,7 @@ def difference(first: Values, second: Values) -> tuple[xr.DataArray, dict[str, A
         "of_outcomes": cells.holds_outcomes(first) and cells.holds_outcomes(second),
         "groups": np.unique([repr(group) for group in groups], return_inverse=True)[1].tolist(),
         "grouped": ids,
+        "labels": labels,
         **{name: first.provenance[name] for name in ("seed", "prompts") if name in first.provenance},
     }
 
@@ -59,6 +61,23 @@ def _shared_cells(ours: xr.DataArray, theirs: xr.DataArray) -> tuple[xr.DataArra
     if shared[0].size < max(ours.size, theirs.size):
         warn(f"Only the cells that both results have are subtracted: {dict(shared[0].sizes)}.")
     return shared
+
+
+def _position_labels(first: Values, second: Values, shared: xr.DataArray) -> dict[str, list[str]]:
+    """A numbered position must be the same token in both."""
+    labels = [one.provenance.get("labels", {}).get("position") for one in (first, second)]
+    if "position" not in shared.dims or None in labels:
+        return {}
+    ours, theirs = ({label.partition(" ")[0]: label for label in own} for own in labels)
+    numbers = list(map(str, shared.position.values.tolist()))
+    for number in (number for number in numbers if number in ours and number in theirs):
+        words = [own[number].partition(" ")[2].strip() for own in (ours, theirs)]
+        if words[0] != words[1] and not all(word.startswith("<") for word in words):  # a first token has many names
+            raise InputError(
+                f"Position {number} is {brief(words[0])} in one result and {brief(words[1])} in the other. "
+                'Sweep named positions, as in positions=["source", "target"].'
+            )
+    return {"position": [ours[number] for number in numbers]} if set(numbers) <= ours.keys() else {}
 
 
 def _shares(result: Values, values: xr.DataArray, measured: np.ndarray) -> np.ndarray:

@@ -68,9 +68,15 @@ def circuit_figure(
 
 
 def named_edges_figure(
-    edges: Sequence[tuple[str, str]], scores: Sequence[float] | None, shape: Mapping[str, int] | None
+    edges: Sequence[tuple[str, str]],
+    scores: Sequence[float] | None,
+    shape: Mapping[str, int] | None,
+    placed: Sequence[str],
 ) -> Block:
-    """With no `shape`, the model is the smallest that has these edges, and each head has its own keys."""
+    """With no `shape`, the model is the smallest that has these edges, and each head has its own keys.
+
+    `placed` describes the edges that are kept only at some positions.
+    """
     numbers = [[*map(int, re.findall(r"\d+", name)), 0, 0][:2] for edge in edges for name in edge]
     layers, heads = (np.max(numbers, axis=0) + 1).tolist()
     graph = EdgeGraph(shape["layers"], shape["heads"], shape["groups"]) if shape else EdgeGraph(layers, heads, heads)
@@ -79,7 +85,8 @@ def named_edges_figure(
     strengths[circuit] = scores if scores and len(scores) == len(edges) else np.nan
     which = "strongest" if scores else "first"
     title = f"The {DRAWN_EDGES} {which} of its {len(edges):,} edges" if len(edges) > DRAWN_EDGES else ""
-    return circuit_figure(graph, circuit, strengths, DRAWN_EDGES, title)
+    where = ", ".join(placed) if len(placed) <= 2 else f"{len(placed):,} edges are kept only at some positions"
+    return circuit_figure(graph, circuit, strengths, DRAWN_EDGES, "; ".join(filter(None, [title, where])))
 
 
 def parts_figure(parts: Sequence[tuple[int, str, str]], title: str) -> Block:

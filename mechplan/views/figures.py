@@ -54,10 +54,13 @@ def curves(
     log_x: bool = False,
 ) -> Block:
     """Lines with their intervals as bands. Those named in `controls` are dashed."""
-    plot, xs = go.Figure(), [label(value) for value in np.asarray(x).tolist()]
+    plot = go.Figure()
+    places = np.asarray(x)
+    order = places.argsort(kind="stable") if places.dtype.kind in "iuf" else np.arange(len(places))
+    xs = [label(value) for value in places[order].tolist()]
     for number, (name, line) in enumerate(lines.items()):
         colour = CONTROL if name in controls[:1] else COLOURS[number % len(COLOURS)]
-        value, low, high = (np.asarray(part, dtype=float).tolist() for part in line)
+        value, low, high = (np.asarray(part, dtype=float)[order].tolist() for part in line)
         banded = [i for i in range(len(xs)) if np.isfinite(low[i] + high[i])]
         plot.add_scatter(
             x=[xs[i] for i in banded + banded[::-1]],

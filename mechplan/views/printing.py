@@ -75,7 +75,7 @@ def _size(block: Block) -> tuple[float, float]:
 def _drawn(block: Block) -> Any:
     from matplotlib.figure import Figure
 
-    from mechplan.views import traces
+    from mechplan.views import printable, traces
 
     figure = Figure(layout="constrained")
     if block["kind"] == "circuitsvis":
@@ -83,7 +83,7 @@ def _drawn(block: Block) -> Any:
         return figure
     if block["kind"] != "figure":
         return None
-    if problem := traces.why_not(block["figure"]):
+    if problem := printable.why_not(block["figure"]):
         warn(f"A figure is left out: {problem}. Export it with plotly.")
         return None
     figure.set_size_inches(_size(block))

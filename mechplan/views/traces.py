@@ -25,23 +25,6 @@ _DASHES = {"solid": "-", "dash": "--"}
 _SYMBOLS = {"diamond": "D", "triangle-down": "v", "triangle-up": "^", "square": "s", "x": "x", "cross": "P"}
 
 
-def why_not(figure: Spec) -> str | None:
-    for trace in figure["data"]:
-        if trace.get("type", "scatter") not in ("scatter", "scattergl", "bar", "heatmap"):
-            return f'its kind, "{trace["type"]}", is not a scatter, bars or a heatmap'
-        if trace.get("stackgroup") or trace.get("fill", "toself") not in ("toself", "none"):
-            return "it has stacked or filled areas"
-    layout = figure["layout"]
-    bars = sum(trace.get("type") == "bar" for trace in figure["data"])
-    if bars > 1 and layout.get("barmode", "group") != "group":
-        return "it has stacked bars"
-    return (
-        "it has two scales on one panel"
-        if any("overlaying" in x for x in layout.values() if isinstance(x, dict))
-        else None
-    )
-
-
 def panels(canvas: Any, figure: Spec) -> list[Any]:
     """Axes for each of a figure's panels, in the same grid."""
     corners = [[_axis(figure, name).get("domain", [0])[0] for name in pair] for pair in _pairs(figure)]
@@ -57,8 +40,8 @@ def draw(figure: Spec, axes: Sequence[Any]) -> None:
     notes = layout.get("annotations", [])
     if len(axes) > 1:
         axes[0].figure.suptitle(title)
-        for ax, note in zip(axes, (note for note in notes if note.get("xref") == "paper"), strict=False):
-            ax.set_title(_text(note["text"]), fontsize=9)
+        for panel, pair in zip(drawn, _pairs(figure), strict=True):
+            panel.ax.set_title(_panel_title(notes, *(_axis(figure, name).get("domain", [0, 1]) for name in pair)))
     else:
         axes[0].set_title(title, pad=14 if any(note.get("yref") == "paper" for note in notes) else 6)
     for image, scale in {id(scale): (image, scale) for panel in drawn for image, scale in panel.images}.values():
@@ -66,6 +49,14 @@ def draw(figure: Spec, axes: Sequence[Any]) -> None:
         own[0].figure.colorbar(
             image, ax=own, label=_title(scale.get("colorbar", {})), shrink=1 if len(own) == 1 else 0.6
         )
+
+
+def _panel_title(notes: Sequence[Spec], across: Sequence[float], up: Sequence[float]) -> str:
+    """Plotly has none, but only notes that stand above a panel or beside it."""
+    places = [(sum(across) / 2, up[1]), (across[1], sum(up) / 2)]
+    on_paper = [note for note in notes if note.get("xref") == note.get("yref") == "paper"]
+    own = [note for note in on_paper for place in places if np.allclose([note["x"], note["y"]], place, atol=1e-3)]
+    return ", ".join(_text(note["text"]) for note in own)
 
 
 def _pairs(figure: Spec) -> list[tuple[str, str]]:
@@ -88,7 +79,7 @@ def _title(owner: Spec) -> str:
     return _text(owner.get("title", {}).get("text", ""))
 
 
-def _array(values: Any) -> Any:
+def unpacked(values: Any) -> Any:
     """Plotly packs numpy's arrays."""
     if not isinstance(values, dict):
         return values
@@ -113,7 +104,7 @@ class _Scale:
         self.categories: dict[Any, int] = {}
 
     def places(self, given: Any) -> np.ndarray:
-        values = _array(given)
+        values = unpacked(given)
         if self.spec.get("type") == "category" or any(isinstance(value, str) for value in values):
             values = [None if x is None else self.categories.setdefault(x, len(self.categories)) for x in values]
         return np.array(values, dtype=float)
@@ -175,7 +166,7 @@ class _Panel:
             )
 
     def _points(self, trace: Spec) -> tuple[np.ndarray, np.ndarray]:
-        count = len(_array(trace.get("x", trace.get("y", []))))
+        count = len(unpacked(trace.get("x", trace.get("y", []))))
         return self.x.places(trace.get("x", range(count))), self.y.places(trace.get("y", range(count)))
 
     def _scatter(self, trace: Spec, usual: Any) -> None:
@@ -195,7 +186,7 @@ class _Panel:
             style["label"] = None
         if "markers" in mode:
             symbol = str(marker.get("symbol", "circle"))
-            sizes = np.square(POINTS * np.array(_array(marker.get("size", 6)), dtype=float))
+            sizes = np.square(POINTS * np.array(unpacked(marker.get("size", 6)), dtype=float))
             hollow = {"facecolors": "none"} if symbol.endswith("-open") else {}
             self.ax.scatter(x, y, sizes, marker=_SYMBOLS.get(symbol.removesuffix("-open"), "o"), **style, **hollow)
         self._errors(trace, x, y, colour)
@@ -207,7 +198,9 @@ class _Panel:
     def _errors(self, trace: Spec, x: np.ndarray, y: np.ndarray, colour: Any) -> None:
         for letter in "xy":
             if "array" in (error := trace.get(f"error_{letter}", {})):
-                sides = np.array([_array(error.get("arrayminus", error["array"])), _array(error["array"])], dtype=float)
+                sides = np.array(
+                    [unpacked(error.get("arrayminus", error["array"])), unpacked(error["array"])], dtype=float
+                )
                 self.ax.errorbar(x, y, **{f"{letter}err": sides.clip(0)}, fmt="none", ecolor=colour, elinewidth=0.8)
 
     def _bars(self, trace: Spec, usual: Any) -> None:
@@ -227,7 +220,7 @@ class _Panel:
         self._errors(trace, x, y, "#333333")
 
     def _heatmap(self, trace: Spec, _: Any) -> None:
-        values = np.array(_array(trace["z"]), dtype=float)
+        values = np.array(unpacked(trace["z"]), dtype=float)
         x = self.x.places(trace.get("x", range(values.shape[1])))
         y = self.y.places(trace.get("y", range(values.shape[0])))
         scale = self.layout.get(trace["coloraxis"], {}) if "coloraxis" in trace else trace
@@ -255,7 +248,7 @@ class _Panel:
         sharing = (
             [trace] if scale is trace else [x for x in self.all_traces if x.get("coloraxis") == trace["coloraxis"]]
         )
-        values = np.concatenate([np.array(_array(one["z"]), dtype=float).ravel() for one in sharing])
+        values = np.concatenate([np.array(unpacked(one["z"]), dtype=float).ravel() for one in sharing])
         known = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1)
         if (middle := scale.get(f"{letter}mid")) is not None:
             reach = np.abs(known - middle).max() or 1

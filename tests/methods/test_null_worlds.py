@@ -95,3 +95,11 @@ def test_on_gpt2_the_place_word_hands_nothing_off(gpt2):
     places = [next(f" {place}" for place in PLACES if place in text) for text in base]
     report = mp.find_handoff(gpt2, mp.Pairs(base, donor, *answers, source=places))
     assert report.verdict == "no handoff" and "the source has no clear and sizeable effect" in report.finding
+
+
+def test_an_arbitrary_set_of_heads_is_seldom_a_circuit(tiny_model, full):
+    model, pairs, random = tiny_model("llama"), tiny.ragged_pairs(96), np.random.default_rng(0)
+    base, donor = (mp.Run(model, side).measure(mp.logit_diff()).values for side in (pairs.base, pairs.donor))
+    circuits = [mp.Circuit([divmod(int(x), 4) for x in random.permutation(12)[:4]]) for _ in range(100 if full else 20)]
+    reports = [mp.evaluate_circuit(model, pairs[(donor > base).values], one, adds=False) for one in circuits]
+    assert np.mean([report.verdict == "circuit" for report in reports]) <= 0.05

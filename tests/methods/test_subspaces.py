@@ -89,13 +89,23 @@ def test_gradients_reach_answers_sources_and_exported_hooks(tiny_model):
     torch.testing.assert_close(*slopes, atol=1e-5, rtol=1e-3)
 
 
-def test_a_vector_from_the_weights_reads_as_it_always_has(tiny_model):
+def test_a_vector_from_any_weights_converts_as_it_always_has(tiny_model):
     model = tiny_model("llama")
     row = next(model.embed.parameters())[5]
-    found, plain = (mp.Run(model, tiny.BASES).edit(mp.steer(mp.resid(1), x))[mp.final()] for x in (row, row.detach()))
-    assert row.requires_grad and not plain.requires_grad
+    vectors = 2 * row, torch.nn.Parameter(2 * row.detach()[None])[0]
+    plain, found = (mp.Run(model, tiny.BASES).edit(mp.steer(mp.resid(1), x))[mp.final()] for x in vectors)
+    assert row.requires_grad and found.requires_grad and not plain.requires_grad
     for converted in (found.numpy(), np.asarray(found * 1), copy.deepcopy(found)):
         np.testing.assert_array_equal(converted, plain)
+
+
+def test_a_mean_by_position_can_be_learned(tiny_model):
+    run, site = mp.Run(tiny_model("llama"), tiny.BASES), mp.mlp_out(1)
+    mean = run.mean(site, by="position").requires_grad_()
+    each = [mean.as_subclass(torch.Tensor)[: len(example.tokens)] for example in run.examples]
+    found, wanted = (torch.autograd.grad(run.edit(mp.patch(site, x))[mp.logits()].sum(), mean)[0] for x in (mean, each))
+    torch.testing.assert_close(found, wanted, atol=1e-4, rtol=1e-3)
+    assert wanted.abs().max() > 0.01
 
 
 @pytest.fixture(scope="module")
@@ -210,3 +220,19 @@ def test_two_runs_serve_as_pairs(tiny_model):
     for wrong in (runs[:1], (runs[0], runs[1].subset([0])), mp.Run.paired(tiny_model("gpt2"), tiny.pairs())):
         with pytest.raises(mp.InputError, match="two runs of this model"):
             mp.patch_residual(model, wrong)
+
+
+def test_two_runs_keep_duplicates_mirrors_and_draws_of_noise_in_their_groups(tiny_model):
+    model = tiny_model("llama")
+    columns = {name: answers * 4 for name, answers in tiny.ANSWERS.items()}
+    texts = tiny.BASES + tiny.DONORS, tiny.DONORS + tiny.BASES
+    runs = tuple(mp.Run(model, mp.Prompts(some * 2, columns=columns)) for some in texts)
+    metric = mp.Metric(lambda x: x[-1, 7] * x[-1, 9].exp(), mp.logits())
+    with pytest.warns(mp.MechplanWarning, match="12 pairs in 3 group"):
+        report = mp.evaluate_circuit(model, runs, mp.Circuit([(1, 0)]), "mean", metric=metric)
+    noised = runs[0].edit(mp.noise(mp.resid(0), 0.5))
+    assert len(set(report.results["faithfulness"].groups)) == 3
+    assert len(set(mp.attribute(model, (noised, runs[0]), mp.head(1)).groups)) == 6
+    assert len(set(mp.patch_residual(model, (noised, runs[0]), positions=[-1]).groups)) == 6
+    with pytest.raises(mp.InputError, match="raw hook"):
+        mp.attribute(model, (runs[0].edit(("blocks.1.hook_resid_pre", lambda x, hook: x)), runs[1]), mp.head(1))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import matplotlib
 import numpy as np
+import plotly.express as px
 import plotly.graph_objects as go
 import pytest
 import tiny
@@ -15,6 +16,7 @@ from typer.testing import CliRunner
 
 import mechplan as mp
 from mechplan.cli.main import app
+from mechplan.views import traces
 
 matplotlib.use("agg")
 RELEASED = Path(__file__).parents[1] / "fixtures" / "released" / "0.1.0"
@@ -96,6 +98,41 @@ def test_a_figure_that_cannot_be_printed_is_named(tmp_path):
     assert [file.name for file in files] == ["f-1.svg", "f-2.svg"]
     with pytest.raises(mp.InputError, match="no figure"):
         mp.Report("", ["words"]).save_figures(tmp_path / "none.pdf")
+
+
+@pytest.mark.parametrize(
+    "figure",
+    [
+        px.bar(x=["a", "a", "b"], y=[1, 2, 3]),
+        px.bar(x=["a", "b"], y=[1, 2], color=[0.1, 0.9]),
+        px.imshow(np.eye(3), x=["the", "cat", "the"]),
+        px.imshow(np.eye(2), text_auto=True),
+        go.Figure(go.Heatmap(z=[[1, 2]], reversescale=True)),
+        go.Figure(go.Scatter(y=[1, 2], x0=5, dx=2)),
+        go.Figure(go.Scatter(y=[1, 2], line_shape="hv")),
+        go.Figure(go.Scatter(y=[1, 2], error_y={"type": "constant", "value": 1})),
+    ],
+)
+def test_what_would_be_drawn_wrongly_is_left_out(figure, tmp_path):
+    with pytest.warns(mp.MechplanWarning, match="left out"):
+        assert len(mp.Report("", [figure, px.line(x=[0, 1], y=[1, 2])]).save_figures(tmp_path / "f.svg")) == 1
+
+
+def test_panels_keep_their_titles_and_a_curve_is_in_order():
+    rows = {"x": [0, 1] * 3, "y": [0, 1, 0, 2, 0, 3], "k": list("aabbcc")}
+    (block,) = mp.Report("", [px.line(rows, x="x", y="y", facet_col="k", facet_col_wrap=2)]).blocks
+    panels = traces.panels(Figure(), block["figure"])
+    traces.draw(block["figure"], panels)
+    assert {ax.get_title(): ax.lines[0].get_ydata()[1] for ax in panels} == {"k=a": 1, "k=b": 2, "k=c": 3}
+    unsorted = mp.Result.from_arrays(np.array([[0.0, 0], [8, 8], [2, 2]]), {"strength": [0, 4, 1], "example": [0, 1]})
+    assert unsorted.plot(axes()).lines[0].get_xydata().tolist() == [[0, 0], [1, 2], [4, 8]]
+
+
+def test_positions_subtract_only_where_they_are_the_same_tokens(tiny_model):
+    first, second = (mp.patch_residual(tiny_model("llama"), tiny.pairs(prepend_bos=x)[:1]) for x in (True, False))
+    assert (first - first).provenance["labels"] == first.provenance["labels"]
+    with pytest.raises(mp.InputError, match="Position 0 is '<s>' in one result and 'When'"):
+        first - second
 
 
 def test_a_difference_is_that_of_the_effects_whatever_the_order_of_examples(tmp_path):

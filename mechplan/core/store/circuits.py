@@ -15,6 +15,7 @@ from mechplan.core.store.files import check_version, parse_json, read_text, writ
 FORMAT_VERSION = 2
 NAME = "circuit.json"
 KINDS = ("heads", "mlps", "edges")
+EDGE_KEYS = ("sender", "receiver", "position")
 RECORDED = ("model", "revision", "shape", "method", "threshold", "faithfulness", "intervals")
 
 
@@ -33,14 +34,18 @@ def read(path: str | PathLike[str]) -> tuple[Path, dict[str, Any], dict[str, Any
     facts = {name: record[name] for name in RECORDED if name in record}
     _check_shape(file, facts.get("shape"))
     if isinstance(edges := given["edges"], list):
-        given["edges"] = [_edge(edge) for edge in edges]
+        given["edges"] = [_edge(edge, f"{file}, edge {number}") for number, edge in enumerate(edges, 1)]
         if edges and all(isinstance(edge, dict) and isinstance(edge.get("score"), Real) for edge in edges):
             facts |= {"scores": [edge["score"] for edge in edges], "bounds": [edge.get("interval") for edge in edges]}
     return file, given, facts
 
 
-def _edge(edge: Any) -> Any:
-    return [edge.get(name) for name in ("sender", "receiver", "position")] if isinstance(edge, dict) else edge
+def _edge(edge: Any, where: str) -> Any:
+    if not isinstance(edge, dict):
+        return edge
+    if unknown := sorted(edge.keys() - {*EDGE_KEYS, "score", "interval"}):
+        raise InputError(f"{where}: found the key {brief(unknown[0])}. An edge has {', '.join(EDGE_KEYS)}.")
+    return [edge.get(name) for name in EDGE_KEYS]
 
 
 def _check_shape(file: Path, shape: Any) -> None:
@@ -65,8 +70,7 @@ def write(
         "mlps": mlps and [[layer, *at[layer]] if layer in at else layer for layer in mlps],
     }
     if edges is not None:
-        keys = ("sender", "receiver", "position")
-        record["edges"] = [dict(zip(keys, [*edge, *at.get(edge, [])], strict=False)) for edge in edges]
+        record["edges"] = [dict(zip(EDGE_KEYS, [*edge, *at.get(edge, [])], strict=False)) for edge in edges]
         for edge, score, bounds in zip(record["edges"], facts.get("scores", ()), facts.get("bounds", ()), strict=False):
             edge |= {"score": score, "interval": bounds}
     file = Path(path).expanduser()

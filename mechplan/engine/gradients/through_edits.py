@@ -6,6 +6,7 @@ A read runs as always, with no graph. Only if `backward` is called does it run a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Tracked(Tensor):
-    """A value with a gradient, which converts to numpy as one without does. A row of `W_U` requires one too."""
+    """A value with a gradient, which converts to numpy as one without does. A dictionary's rows require one too."""
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.as_subclass(Tensor).detach().numpy(force=force)
@@ -41,13 +42,26 @@ class Tracked(Tensor):
 
 
 def learned_in(run: Run, read: Readable) -> list[Tensor]:
-    """The tensors that require gradients, in the edits that a read depends on."""
+    """The tensors that require gradients, in the edits that a read depends on, but for rows of the weights."""
     if not torch.is_grad_enabled() or not isinstance(read, Site | Source | Answers):
         return []
     found: dict[int, Tensor] = {}
     owner = read.run if isinstance(read, Source) else run
     subset.with_tensors(owner, lambda x: found.setdefault(id(x), x) if x.requires_grad else x)
-    return list(found.values())
+    modules = run.session.adapter.modules if found else []
+    weights = {id(weight) for module in modules for weight in module._parameters.values()}
+    return [tensor for tensor in found.values() if not _leaves(tensor) <= weights]
+
+
+def _leaves(tensor: Tensor) -> set[int]:
+    """The ids of the tensors that its gradient would reach."""
+    waiting: list[Any] = [tensor.grad_fn]
+    nodes = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")} if nodes else {id(tensor)}
 
 
 def tracked(run: Run, read: Readable, values: Sequence[Tensor], learned: Sequence[Tensor]) -> list[Tensor]:
@@ -69,16 +83,19 @@ class _Again(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, *slopes: Tensor) -> Any:
-        # Copies, or a tensor that was made from another would pass its gradient on twice.
-        leaves = [tensor.detach().requires_grad_() for tensor in context.saved_tensors]
-        copies = dict(zip(context.names, leaves, strict=True))
-        run = subset.with_tensors(context.run, lambda x: copies.get(id(x), x))
+        with torch._C._EnableTorchFunction():  # which `Tracked` turns off, and our other kinds of tensor need
+            # Copies, or a tensor that was made from another would pass its gradient on twice.
+            leaves = [tensor.detach().requires_grad_() for tensor in context.saved_tensors]
+            copies = dict(zip(context.names, leaves, strict=True))
+            run = subset.with_tensors(context.run, lambda x: copies.get(id(x), x))
+            return None, None, None, *gradients(run, partial(_weighted, run, context.read, slopes), leaves)
 
-        def weighted(some: Sequence[int]) -> Tensor:
-            values = (value for (value,) in uncopied(run.subset(some), context.read))
-            return torch.stack([(value * slopes[i].to(value)).sum() for i, value in zip(some, values, strict=True)])
 
-        return None, None, None, *gradients(run, weighted, leaves)
+def _weighted(run: Run, read: Readable, slopes: Sequence[Tensor], some: Sequence[int]) -> Float[Tensor, "example"]:
+    if run.hooks and len(some) < len(run):
+        raise InputError("Under a raw hook, which may index the batch, these gradients don't fit. Use fewer examples.")
+    values = (value for (value,) in uncopied(run.subset(some), read))
+    return torch.stack([(value * slopes[i].to(value)).sum() for i, value in zip(some, values, strict=True)])
 
 
 def gradients(run: Run, terms: Callable[[Sequence[int]], Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:

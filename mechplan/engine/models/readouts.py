@@ -144,6 +144,8 @@ class _Dictionary:
         self._check_purpose(site)
         x = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
         x[1:] *= 30
+        if self.like.dtype.itemsize < 4:
+            warn("The dictionary is in half precision, which can round most of a small edit away. Use its .float().")
         together, alone = (self._tried(site, some) for some in (x, x[:1]))
         if mismatch(together[:1].float(), alone.float()) > max(1e-3, 8 * torch.finfo(alone.dtype).eps):
             raise InputError(

@@ -35,6 +35,8 @@ from mechplan.results.report import Report
 from mechplan.results.result import SMALLEST_GAP, Result
 
 ABLATIONS = {"donor": "the donor's value", "mean": "its mean by position over the reference prompts"}
+SHUFFLES = 19  # so that a circuit which is nothing special is the best of them one time in twenty
+TIE = 0.01  # in faithfulness: a shuffle may leave the heads that matter in their places
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,8 @@ class _Found:
     def verdict(self) -> str:
         if not is_clear(self.gap, takes_either_sign(self.paired.metric)):
             return "cannot do task"
-        return "circuit" if beats_controls(self.figures) else "no circuit"
+        is_best = self.figures["circuit"].value >= self.figures["best_shuffled"].value - TIE
+        return "circuit" if is_best and beats_controls(self.figures) else "no circuit"
 
     @property
     def adds(self) -> dict[str, Estimate]:
@@ -91,6 +94,7 @@ def evaluate_circuit(
     check_fits(circuit, paired.base)
     means = checked_reference(paired.base, paired.donor, reference) if ablation == "mean" else None
     runner = (OfParts if circuit.edges is None else OfEdges)(paired, circuit, means)
+    paired.intervals.warn_if_few("pairs")
     inputs = [paired.base, paired.donor, paired.metric, circuit, means and means.run]
     settings = {"ablation": ablation, "metric": paired.metric.name, "seed": seed, **how_encoded(paired.base.examples)}
     with Analysis.open("evaluate", model, inputs, settings, out=out, runtime=runtime) as work:
@@ -143,15 +147,15 @@ def checked_reference(base: Run, donor: Run, given: Any) -> Reference:
 
 def _measured(runner: Any, paired: Paired, circuit: Circuit, ablation: str, adds: bool) -> _Found:
     base, donor = paired.ends()
-    seeds = [(paired.seed, draw) for draw in range(RANDOM_DRAWS)]
-    controls = [*map(runner.shuffled, seeds), *map(runner.random, seeds)]
+    seeds = [(paired.seed, draw) for draw in range(SHUFFLES)]
+    controls = [*map(runner.shuffled, seeds), *map(runner.random, seeds[:RANDOM_DRAWS])]
     empty, full, own, *drawn = runner.scores([runner.empty, runner.full, runner.own, *controls], paired)
     if not abs((full - empty).mean()) >= SMALLEST_GAP:
         raise InputError(
             f"The whole model scores {full.mean():.6g} and the empty circuit {empty.mean():.6g}, so faithfulness is "
             "undefined. Check the answers and the metric."
         )
-    scores = {"circuit": own, "shuffled": np.mean(drawn[: len(seeds)], 0), "random": np.mean(drawn[len(seeds) :], 0)}
+    scores = {"circuit": own, "shuffled": np.mean(drawn[:SHUFFLES], 0), "random": np.mean(drawn[SHUFFLES:], 0)}
     gains = {name: values - empty for name, values in scores.items()}
     ends = np.stack([empty, full])
     note = "Here the base is the empty circuit and the donor the full one, so the effect is faithfulness."
@@ -166,11 +170,14 @@ def _measured(runner: Any, paired: Paired, circuit: Circuit, ablation: str, adds
     mean = paired.intervals.mean
     raw = {"full": mean(full), "circuit": mean(own), "empty": mean(empty)}
     figures = faithfulness_figures(gains, full - empty, paired.intervals)
+    best = max(drawn[:SHUFFLES], key=lambda values: (values - empty).mean() / (full - empty).mean())
+    figures["best_shuffled"] = paired.intervals.ratio(best - empty, full - empty)
     return _Found(circuit, paired, ablation, mean(donor - base), raw, figures, results)
 
 
 def _summary(found: _Found, total_edges: int | None) -> dict[str, Any]:
     figures = {key: found.figures[name] for name, key in SUMMARY_KEYS.items()}
+    figures["best_shuffled_faithfulness"] = found.figures["best_shuffled"]
     return {
         "verdict": found.verdict,
         "ablation": found.ablation,
@@ -197,6 +204,7 @@ def _finding(found: _Found) -> str:
         f"Under {found.ablation} ablation the circuit has faithfulness {found.figures['circuit']} on "
         f"{len(found.paired.base)} pairs, against {' and '.join(controls)}."
     )
+    words += f" The best of {SHUFFLES} shuffles has {found.figures['best_shuffled'].value:z.2f}."
     start = {"cannot do task": f"{MAY_BE_NOISE} ", "no circuit": "It is not clearly better than its controls. "}
     return start.get(found.verdict, "") + words
 
@@ -212,8 +220,8 @@ def _parts(found: _Found) -> Iterator[Any]:
     yield views.table(["Model", paired.metric.name], found.scores.items(), console=True)
     yield (
         f"What lies outside a circuit carries {ABLATIONS[found.ablation]}. Heads are shuffled within their layers, and "
-        f"keep their positions. Each control is the mean of {RANDOM_DRAWS} draws. If these pairs chose the circuit, "
-        "the figures flatter it."
+        f"keep their positions. The controls are the means of {SHUFFLES} shuffles and of {RANDOM_DRAWS} random draws. "
+        "If these pairs chose the circuit, the figures flatter it."
     )
     if found.adds:
         yield views.heading("What each part adds")
@@ -221,7 +229,7 @@ def _parts(found: _Found) -> Iterator[Any]:
         strongest = sorted(found.adds.items(), key=lambda item: -abs(item[1].value))[:PRINTED_HEADS]
         yield views.table(["Without", "faithfulness lost"], strongest, console=True)
         yield "Each part is left out alone, so two that stand in for each other may both add little."
-    if found.circuit.heads:
+    if found.circuit.heads and not paired.base.hooks:
         yield from attention_parts(paired.base, found.circuit.heads[:DRAWN_HEADS])
     yield views.heading("The prompts")
     yield first_pair_table(paired.base, paired.donor, paired.metric)

@@ -90,6 +90,10 @@ def _sites(run: Run, given: Any) -> list[Site]:
 
 def check_estimable(paired: Paired, sites: Sequence[Site], align: Align) -> None:
     through_edits.check_differentiable(paired.metric)
+    if paired.base.hooks or paired.donor.hooks:
+        raise InputError(
+            "A raw hook may index the batch, and gradients take a few pairs at a time. Write it as an Edit."
+        )
     if any(site.pos.optional for site in sites):
         raise InputError("Only an exact sweep can leave out a span marked if_present. Name one that every pair has.")
     paired.base.edit(patch(site, paired.donor, align=align) for site in sites).check(*paired.metric.reads)

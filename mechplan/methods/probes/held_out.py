@@ -75,6 +75,7 @@ class HeldOutProbe:
         """The held-out "probe", "shuffled" and "baseline", and the probe's "gain" over the stronger control."""
         scores = {name: self.scores(name) for name in ("probe", *CONTROLS)}
         intervals = Intervals([self._groups[row] for row in self.parts[-1]])
+        intervals.warn_if_few("held-out examples")
         return against_controls(scores, intervals, is_accuracy=not self._is_numeric)
 
     @property

@@ -55,10 +55,11 @@ class Task:
 
     def figures(self) -> dict[str, Any]:
         intervals = self.intervals(np.arange(len(self.items)))
+        area = intervals.statistic(lambda rows: auroc(self.odds[:, rows], self.classes[rows]))
         is_right = self.odds.argmax(0) == self.classes
         recall = np.where(self.classes == np.arange(len(self.leads))[:, None], is_right, np.nan)
         return {
-            "auroc": intervals.statistic(lambda rows: auroc(self.odds[:, rows], self.classes[rows])),
+            "auroc": intervals.within(area, 0, 1),
             "gap": intervals.statistic(lambda rows: gap(self.odds[:, rows], self.classes[rows])),
             "recall": intervals.rate(recall).named(lead.strip() for lead in self.leads),
             "goal_written": intervals.rate(self.writes_goal),
