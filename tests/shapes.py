@@ -6,6 +6,7 @@ checks every type, which would answer bad input before our messages do. This one
 
 import functools
 import inspect
+import random
 import sys
 from collections import Counter
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -45,7 +46,11 @@ def shaped_hints(fn):
 def check(fn, name, value, hint):
     if isinstance(value, np.generic):  # what numpy gives for an array with no axes
         value = np.asarray(value)
-    if not is_bearable(value, hint):
+    state = random.getstate()
+    random.seed(0)  # beartype looks at a random entry of a list
+    fits = is_bearable(value, hint)
+    random.setstate(state)
+    if not fits:
         found = f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else f"{value!r:.200}"
         raise ShapeError(f"{fn.__module__}.{fn.__qualname__}: {name} is {found}, and not {hint}")
 

@@ -68,7 +68,8 @@ class Scorer:
         outdated.say_computed_again(book.outdated)
         try:
             if self.known is not None and (given := np.isfinite(self.known) & ~book.done).any():
-                book.record(Scores(*np.nonzero(given), self.known[given]), set())
+                runs, examples = np.nonzero(given)
+                book.record(Scores(runs, examples, self.known[given]), set())
             for found, executors in self._computed(~book.done, label):
                 book.record(found, executors)
         finally:

@@ -111,7 +111,7 @@ class Edits:
     def sentences(self, layer: int) -> list[list[str]]:
         """Evenly spaced items, none picked by its outcome: the prompt, the two goals, and what the model writes."""
         shown = np.unique(np.linspace(0, len(self.rows) - 1, SHOWN_ITEMS).astype(int))
-        edits = [[], self.edit("other_lead", layer), self.edit("own", layer)]
+        edits = [[], [self.edit("other_lead", layer)], [self.edit("own", layer)]]
         runs = [self.run().edit(edit).subset(shown) for edit in edits]
         (piece,) = self.work.pieces({"sentences": partial(_written, runs)}, "Writing")
         every = self.goals.task.items

@@ -45,7 +45,7 @@ def find_writers(choosing: Edits, held_out: Edits, layer: int) -> Writers | None
     base, donor = _runs(held_out, layer)
 
     def patched(number: int) -> list[mp.Edit]:
-        return [mp.patch(mp.head(*head, "target"), donor) for head in sets[number]]
+        return [mp.patch(mp.head(below, head, "target"), donor) for below, head in sets[number]]
 
     figures = {}
     for name, metric in {"direction": along, "lead": mp.logit_diff("their_lead", "lead")}.items():

@@ -125,7 +125,7 @@ def halves(items: Sequence[Item], seed: int) -> list[np.ndarray]:
     side: dict[str, int] = {}
     for lead in sorted(set(lead_of.values())):
         words = [word for word in lead_of if lead_of[word] == lead]
-        for number, part in enumerate(split(len(words), (1, 1), seed) if len(words) > 1 else [[0]]):
+        for number, part in enumerate(split(len(words), (1, 1)[: len(words)], seed)):
             side |= {words[i]: number for i in part}
     parts = [np.flatnonzero([side[item.word] == number for item in items]) for number in (0, 1)]
     leads = np.array([item.lead for item in items])

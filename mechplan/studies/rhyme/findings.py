@@ -44,7 +44,7 @@ def no_contrast(task: Section, swept: Handoff, sampled: Handoff) -> str:
 def finding(study: Study, sections: Sequence[Section], able: bool) -> str:
     """From the parts that are done."""
     figures = figures_of(sections)
-    reading_heads = next((x.facts["reading_heads"] for x in sections if "reading_heads" in x.facts), [])
+    reading_heads: list[Any] = next((x.facts["reading_heads"] for x in sections if "reading_heads" in x.facts), [])
     said = (
         "" if able else "The model fails the task's check, so these figures may be noise.",
         _verdict(study.sampled, figures) if "residual" in study.sampled.results else "The handoff was not tested.",
