@@ -18,8 +18,12 @@ WRITER = (0, 0)
 CLASS, CONSTANT = len(GOALS), len(GOALS) + 1
 
 
+def tokenizer():
+    return tiny.tokenizer("\n".join(f"{item['prompt']} {item['lead']} {item['goal']} then the" for item in ITEMS))
+
+
 def save(folder, is_used):
-    words = tiny.tokenizer("\n".join(f"{item['prompt']} {item['lead']} {item['goal']} then the" for item in ITEMS))
+    words = tokenizer()
     sizes = {"hidden_size": 48, "head_dim": 48, "num_key_value_heads": 4, "num_hidden_layers": 2}
     model = tiny.reference(tiny.save("llama", folder, words, attention_bias=False, **sizes))
 

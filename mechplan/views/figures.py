@@ -163,4 +163,6 @@ def token_map(
 
 def _ticks(values: Sequence[Any]) -> dict[str, Any]:
     few_integers = len(values) <= 32 and all(isinstance(value, int) for value in values)
-    return {"tickvals": list(values)} if few_integers else {}
+    # Labels that are close on a long axis would run together.
+    has_room = few_integers and (len(values) < 2 or np.ptp(values) <= 24 * np.diff(sorted(values)).min())
+    return {"tickvals": list(values)} if has_room else {}

@@ -13,7 +13,7 @@ from mechplan.cli.main import main
 from mechplan.core.store.files import MAX_BYTES
 from mechplan.core.store.folder import Folder
 
-COMMANDS = ["handoff", "discover", "rhyme", "reasoning", "belief", "probe", "memory"]
+COMMANDS = ["handoff", "discover", "plan", "rhyme", "reasoning", "belief", "probe", "memory"]
 
 
 def exit_code(*arguments):
@@ -85,6 +85,7 @@ def test_a_missing_extra_says_what_to_install(arguments, module, extra, tmp_path
 SMALL = {
     "handoff": ["--force"],
     "discover": ["--force", "--steps", "1"],
+    "plan": ["--force", "--layers", "1"],
     "rhyme": ["--pairs", "4", "--samples", "2", "--probe-lines", "0", "--align", "last"],
     "reasoning": ["--trajectories", "3", "--max-steps", "1", "--max-tokens", "4"],
     "belief": ["--trajectories", "3", "--max-steps", "1", "--max-tokens", "4", "--questioned", "0"],

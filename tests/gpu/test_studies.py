@@ -3,6 +3,7 @@
 import functools
 
 import couplets
+import planted_plan
 import pytest
 import tiny
 import tiny_traces
@@ -11,10 +12,14 @@ import worlds
 from conversations import word_counts
 from same_values import assert_same
 
-from mechplan.studies import belief, memory, reasoning, rhyme
+from mechplan.studies import belief, memory, plan, reasoning, rhyme
 from mechplan.studies.agents.agent import Agent
 
 pytestmark = pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
+
+
+def study_plan(model):
+    return plan.study_plan(model, planted_plan.ITEMS[:16], contexts=planted_plan.CONTEXTS, force=True)
 
 
 def study_rhyme(model):
@@ -44,6 +49,7 @@ def study_memory(model):
 
 # Each study, and a tokenizer that knows its words.
 STUDIES = {
+    "plan": (study_plan, planted_plan.tokenizer),
     "rhyme": (study_rhyme, couplets.tokenizer),
     "reasoning": (study_reasoning, tiny_traces.tokenizer),
     "belief": (study_belief, tiny.tokenizer),

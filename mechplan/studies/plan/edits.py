@@ -67,16 +67,22 @@ class Edits:
         return np.stack([np.zeros_like(found[0]), *found], axis=2)
 
     def removed(self, odds: Float[np.ndarray, "2 layer lead some"]) -> dict[str, Estimate]:
-        """The share of the gap between the leads' items that goes, by layer."""
+        """By layer, the share of the gap between the leads' items that goes, and the own goal's gain in log odds."""
         task = self.goals.task
         before = task.odds[:, self.rows]
         classes = task.classes[self.rows]
 
-        def shares(some: Rows) -> np.ndarray:
-            own, other = 1 - gap(odds[..., some], classes[some]) / (gap(before[:, some], classes[some]) or np.nan)
-            return np.stack([own, other, own - other])
+        def figures(some: Rows) -> np.ndarray:
+            whole = gap(before[:, some], classes[some]) or np.nan
+            own, other = whole - gap(odds[..., some], classes[some])
+            return np.stack([own / whole, other / whole, (own - other) / whole, own - other, whole + 0 * own])
 
-        return task.intervals(self.rows).statistic(shares).named([*REMOVALS, "gain"])
+        shares = [*REMOVALS, "gain"]
+        found = task.intervals(self.rows).statistic(figures).named([*shares, "gain_in_log_odds", "gap"])
+        if not found["gap"].low[0] > 0:  # a share of what may be 0 has no bounds
+            unknown = np.full(odds.shape[1], np.nan)
+            found |= {name: Estimate(found[name].value, unknown, unknown) for name in shares}
+        return found
 
     def backward(self, odds: Float[np.ndarray, "3 layer lead some"]) -> dict[str, Estimate]:
         """How far the log odds move from an item's own lead to its partner's, by layer."""

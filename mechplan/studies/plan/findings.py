@@ -11,7 +11,7 @@ from mechplan.studies.plan.heads import Writers
 from mechplan.studies.plan.states import Task
 from mechplan.toolkit import Estimate
 
-LEAST_LEAD = 0.1  # over a control: in accuracy, in log odds, or as a share of the gap
+LEAST_LEAD = 0.1  # over a control: in accuracy, or in log odds
 
 
 @dataclass
@@ -36,11 +36,15 @@ class Findings:
 def verdict_of(figures: Mapping[str, Mapping[str, Estimate]]) -> str:
     if not is_clear(figures["read"]["gain"]):
         return "no plan"
-    return "plan used" if steers(figures) and is_clear(figures["removed"]["gain"]) else "plan held, not used"
+    return "plan used" if steers(figures) and is_needed(figures) else "plan held, not used"
 
 
 def steers(figures: Mapping[str, Mapping[str, Estimate]]) -> bool:
     return all(is_clear(figures["backward"][name]) for name in ("over_same_lead", "over_random"))
+
+
+def is_needed(figures: Mapping[str, Mapping[str, Estimate]]) -> bool:
+    return is_clear(figures["removed"]["gain_in_log_odds"])
 
 
 def is_clear(lead: Estimate) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import mechplan as mp
 from mechplan.studies.plan.edits import STEERS, STRENGTH, Edits
-from mechplan.studies.plan.findings import Findings, is_clear, steers
+from mechplan.studies.plan.findings import Findings, is_needed, steers
 from mechplan.studies.plan.heads import Writers
 from mechplan.toolkit import Estimate, curves, heading, table, with_intervals
 
@@ -49,8 +49,8 @@ def finding(found: Findings) -> str:
         f"{read['within_leads'].value:.2f} with each lead's goals shuffled.",
         f"Steering to another lead's goal moves the lead's log odds by {backward['other_lead']}, against "
         f"{backward['random'].value:z.2f} for a random vector.",
-        f"Removing the goal takes {removed['own']} of the gap between the leads, against "
-        f"{removed['other'].value:z.2f} for another goal.",
+        f"Removing the goal takes {removed['gain_in_log_odds']} more from the gap between the leads than removing "
+        f"another goal does, where the whole gap is {removed['gap'].value:z.2f}.",
     ]
     return " ".join(filter(None, said))
 
@@ -60,9 +60,9 @@ def _opening(found: Findings) -> str:
         return "No plan: the later word can't clearly be read before its lead."
     if found.verdict == "plan used":
         return "Plan used: the model holds the later word before its lead, and chooses the lead to fit it."
-    clear = {"steering": steers(found.figures), "removing": is_clear(found.figures["removed"]["gain"])}
+    clear = {"steering": steers(found.figures), "removing": is_needed(found.figures)}
     unclear = " or ".join(name for name, is_so in clear.items() if not is_so)
-    return f"Plan held, not used: the later word can be read, but these items show no clear effect of {unclear} it."
+    return f"Plan held, not used: the later word can be read, but {unclear} it has no clear and sizeable effect here."
 
 
 def results(found: Findings) -> dict[str, mp.Result]:
@@ -131,7 +131,7 @@ def _edit_parts(found: Findings) -> Iterator[Any]:
         ("backward; a goal with the same lead", figures["backward"]["other_lead"], figures["backward"]["same_lead"]),
         ("backward; a random vector", figures["backward"]["other_lead"], figures["backward"]["random"]),
         ("forward; a random vector", *map(figures["forward"].get, KEYS["forward"])),
-        ("removed; another goal", *map(figures["removed"].get, KEYS["removed"])),
+        ("share of the gap removed; another goal", *map(figures["removed"].get, KEYS["removed"])),
     ]
     yield table([f"Layer {found.layer}, held out", "the goal", "its control"], rows, console=True)
     yield "Forward is the change in two goals' log odds, after their shared lead, on steering from one to the other."
@@ -142,7 +142,8 @@ def _head_parts(writers: Writers, held_out: Edits) -> Iterator[Any]:
     yield heading("Which heads write it")
     yield (
         f"Heads {named} move the state furthest along the difference of two goals' directions, directly or through "
-        "MLPs. They were ranked by attribution on the other half, and are patched here from an item with another lead."
+        "MLPs. They were ranked by attribution on the other half, and are patched here from an item with another lead. "
+        "Each unit is a head."
     )
     yield writers.estimates
     rows = [(f"on the {name}", *effects.values()) for name, effects in writers.figures.items()]

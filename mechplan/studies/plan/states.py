@@ -112,9 +112,8 @@ class Goals:
     @classmethod
     def measure(cls, work: Analysis, task: Task, contexts: Sequence[str]) -> Goals:
         words, own = np.unique([item.word for item in task.items], return_inverse=True)
-        means = work.map("goals", partial(_mean_states, task.run, contexts), words.tolist(), label="Directions")[
-            "means"
-        ]
+        read = partial(_mean_states, task.run, contexts)
+        means = work.map("goals", read, words.tolist(), label="Directions")["means"]
         return cls(task, means - means.mean(0), own)
 
     @cached_property

@@ -82,7 +82,7 @@ def _chosen_layer(choosing: Edits, allowed: Sequence[int]) -> int:
     """Where removal does most, among the layers that are read at least half as well as the best."""
     read = choosing.goals.is_read(choosing.rows)[allowed, choosing.goals.task.offsets.index(0)].mean(-1)
     layers = [layer for layer, share in zip(allowed, read, strict=True) if share >= read.max() / 2]
-    gains = choosing.removed(choosing.odds(REMOVALS, layers))["gain"].value
+    gains = choosing.removed(choosing.odds(REMOVALS, layers))["gain_in_log_odds"].value
     return layers[int(np.nan_to_num(gains, nan=-np.inf).argmax())]
 
 

@@ -3,6 +3,7 @@
 import csv
 import json
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import planted_plan
@@ -16,7 +17,8 @@ from typer.testing import CliRunner
 import mechplan as mp
 from mechplan.cli.main import app
 from mechplan.studies.plan import items, sentences, study_plan
-from mechplan.studies.plan.findings import Findings, verdict_of
+from mechplan.studies.plan.edits import Edits
+from mechplan.studies.plan.findings import Findings, is_clear, verdict_of
 from mechplan.studies.plan.states import Goals, Task, auroc, gap
 from mechplan.toolkit import Estimate
 
@@ -123,11 +125,28 @@ def test_noise_seldom_passes_the_task_or_is_read(monkeypatch):
         states = random.normal(size=(96, 1, 1, 16)) + 3 * is_an[:, None, None, None]
         task = Task(given, None, [0], random.normal(size=(2, 48)).repeat(2, axis=1), is_an, states, 0)
         directions = random.normal(size=(8, 1, 16)) + 3 * np.sign(3.5 - np.arange(8))[:, None, None]
-        unused = dict.fromkeys(("gain", "over_random", "over_same_lead"), Estimate(0, -1, 1))
+        unused = dict.fromkeys(("gain_in_log_odds", "over_random", "over_same_lead"), Estimate(0, -1, 1))
         figures = {"read": Goals(task, directions, own).reading(items.halves(given, 0)[1], 0)}
         passed.append(Findings(task, {"task": task.figures()}).can_do_task)
         read.append(verdict_of({**figures, "backward": unused, "removed": unused}) != "no plan")
     assert np.mean(passed) <= 0.05 and np.mean(read) <= 0.05
+
+
+@pytest.mark.parametrize(("taken", "least", "most"), [(0, 0, 0.05), (1, 0.9, 1)])
+def test_removal_is_clear_only_where_the_own_goal_takes_more(taken, least, most, monkeypatch):
+    """Either direction takes half of the gap, with noise that a goal's two items share."""
+    monkeypatch.setattr("mechplan.studies.plan.states.DRAWS", 100)
+    random, given = np.random.default_rng(0), items.read_items("a-an")
+    is_an = np.array([item.lead == " an" for item in given])
+    rows = items.halves(given, 0)[1]
+    clear = []
+    for _ in range(100):
+        before = np.stack([np.zeros(96), 2 * is_an + random.normal(size=96)])
+        after = np.stack([before, before])
+        after[:, 1] += random.normal(0, 0.5, (2, 48)).repeat(2, axis=1) - np.outer([1 + taken, 1], is_an)
+        goals = SimpleNamespace(task=Task(given, None, [0], before, is_an, None, 0))
+        clear.append(is_clear(Edits(None, goals, rows).removed(after[:, None, :, rows])["gain_in_log_odds"].at(0)))
+    assert least <= np.mean(clear) <= most
 
 
 @pytest.mark.parametrize("name", sentences.SETS)
