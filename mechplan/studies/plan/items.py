@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,8 +76,9 @@ def _rows(given: Any) -> list[tuple[str, Any]]:
 def _item(name: str, row: Any, where: str) -> Item:
     prompt, lead, goal = (_text(row, column, where) for column in COLUMNS)
     prompt = prompt.rstrip(" \u00a0")
-    lead = _after(prompt, lead.strip())
-    return Item(name, prompt, lead, _after(lead, goal.strip()), where)
+    lead, goal = (unicodedata.normalize("NFC", word.strip()) for word in (lead, goal))  # one word, however typed
+    lead = _after(prompt, lead)
+    return Item(name, prompt, lead, _after(lead, goal), where)
 
 
 def _text(row: Any, column: str, where: str) -> str:

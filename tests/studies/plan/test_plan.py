@@ -172,6 +172,7 @@ def test_a_lead_with_one_goal_shares_it_between_the_halves(folders):
     ("row", "text"),
     [
         (("She is ", "an", "architect"), "She is| an| architect"),
+        (("Voici", "un", "e\u0301te\u0301"), "Voici| un| été"),
         (("Voici", " l'", "eau"), "Voici| l'|eau"),
         (("我有一", "本", "书"), "我有一|本|书"),
         (("Now there\n", "are", 3), "Now there\n|are| 3"),
