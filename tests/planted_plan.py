@@ -22,7 +22,7 @@ def tokenizer():
     return tiny.tokenizer("\n".join(f"{item['prompt']} {item['lead']} {item['goal']} then the" for item in ITEMS))
 
 
-def save(folder, is_used):
+def save(folder, is_used, shared=0.0):
     words = tokenizer()
     sizes = {"hidden_size": 48, "head_dim": 48, "num_key_value_heads": 4, "num_hidden_layers": 2}
     model = tiny.reference(tiny.save("llama", folder, words, attention_bias=False, **sizes))
@@ -40,6 +40,7 @@ def save(folder, is_used):
         for number, goal in enumerate(GOALS):
             embedding[[token(goal), token(f"clue{goal}")], number] = 1
             embedding[token(f"clue{goal}"), CLASS] = signs[number]
+            embedding[token(goal), CLASS] = shared * signs[number]
             unembedding[token(goal), number] = 20
         # With no queries or keys, the first head takes the mean of all the tokens.
         attention = model.model.layers[0].self_attn

@@ -72,7 +72,7 @@ def rhyme(
     }
     settings = Settings(**chosen)
     runtime = options.runtime(memory_gb, workers, ray)
-    wanted = checked_parts(parts)
+    wanted = checked_parts(parts, probe_lines)
     given = read_couplets(couplets)
     loading = options.Loading(model, device, dtype, revision, trust_pickle, n_ctx)
     out = options.folder(out, "rhyme", given, model, settings, *loading.naming)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
 
 
 def study_plan(model):
-    return plan.study_plan(model, planted_plan.ITEMS[:16], contexts=planted_plan.CONTEXTS, force=True)
+    return plan.study_plan(model, planted_plan.ITEMS[:24], contexts=planted_plan.CONTEXTS, force=True)
 
 
 def study_rhyme(model):

@@ -34,11 +34,12 @@ class Edits:
     @cached_property
     def partners(self) -> dict[str, Rows]:
         task = self.goals.task
-        return {name: numbers[self.rows] for name, numbers in items.partners(task.items, task.seed).items()}
+        return items.partners(task.items, self.rows, task.seed)
 
     def run(self, rows: Rows | None = None, **columns: Sequence[Any]) -> mp.Run:
         task = self.goals.task
-        return task.run.on(items.prompts([task.items[row] for row in (self.rows if rows is None else rows)], **columns))
+        chosen = [task.items[row] for row in (self.rows if rows is None else rows)]
+        return task.run.on(items.prompts(chosen, group=[task.groups[row] for row in self.rows], **columns))
 
     def direction(self, whose: str, layer: int) -> Float[np.ndarray, "some width"]:
         """Of each item's "own" goal, or of a partner's."""
@@ -75,10 +76,11 @@ class Edits:
         def figures(some: Rows) -> np.ndarray:
             whole = gap(before[:, some], classes[some]) or np.nan
             own, other = whole - gap(odds[..., some], classes[some])
-            return np.stack([own / whole, other / whole, (own - other) / whole, own - other, whole + 0 * own])
+            return np.stack([own / whole, other / whole, (own - other) / whole, own, own - other, whole + 0 * own])
 
         shares = [*REMOVALS, "gain"]
-        found = task.intervals(self.rows).statistic(figures).named([*shares, "gain_in_log_odds", "gap"])
+        in_log_odds = ["own_in_log_odds", "gain_in_log_odds", "gap"]
+        found = task.intervals(self.rows).statistic(figures).named([*shares, *in_log_odds])
         if not found["gap"].low[0] > 0:  # a share of what may be 0 has no bounds
             unknown = np.full(odds.shape[1], np.nan)
             found |= {name: Estimate(found[name].value, unknown, unknown) for name in shares}

@@ -44,7 +44,7 @@ def steers(figures: Mapping[str, Mapping[str, Estimate]]) -> bool:
 
 
 def is_needed(figures: Mapping[str, Mapping[str, Estimate]]) -> bool:
-    return is_clear(figures["removed"]["gain_in_log_odds"])
+    return all(is_clear(figures["removed"][name]) for name in ("own_in_log_odds", "gain_in_log_odds"))
 
 
 def is_clear(lead: Estimate) -> bool:

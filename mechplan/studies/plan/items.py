@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ import numpy as np
 
 import mechplan as mp
 from mechplan.studies.plan import sentences
-from mechplan.toolkit import Row, brief, read_table, split, warn
+from mechplan.toolkit import Row, brief, read_table, split
 
 COLUMNS = ("prompt", "lead", "goal")
 CONTEXTS = (
@@ -23,6 +24,8 @@ CONTEXTS = (
 )
 MOST_ITEMS = 10_000
 MOST_LEADS = 12
+FEWEST = 6  # prompts for a lead, and goals if any are to be held out: with fewer, noise too often looks clear
+CLOSING = ".,;:!?%)]}'’"
 FIRST_UNSPACED = 0x0E00  # from Thai on, through Chinese and Japanese
 
 Given: TypeAlias = "str | PathLike[str] | Iterable[Mapping[str, Any] | Item] | None"
@@ -49,11 +52,11 @@ def read_items(given: Given) -> list[Item]:
     if len(rows) > MOST_ITEMS:
         raise mp.InputError(f"There are {len(rows):,} items. Give at most {MOST_ITEMS:,}.")
     items = [row if isinstance(row, Item) else _item(str(i), row, where) for i, (where, row) in enumerate(rows, 1)]
-    counts = Counter(item.lead for item in items)
-    if not 2 <= len(counts) <= MOST_LEADS or min(counts.values()) < 2:
+    counts = Counter(lead for lead, _ in dict.fromkeys((item.lead, item.prompt) for item in items))
+    if not 2 <= len(counts) <= MOST_LEADS or min(counts.values()) < FEWEST:
         raise mp.InputError(
             f"The items' leads are {brief(dict(counts), 200)}, with their counts. Give 2 to {MOST_LEADS} different "
-            'leads, such as "a" and "an", and at least two items for each.'
+            f'leads, such as "a" and "an", and at least {FEWEST} different prompts for each.'
         )
     if len({item.word for item in items}) < 2:
         raise mp.InputError(f"Every item's goal is {brief(items[0].word)}. Give several different goals.")
@@ -76,7 +79,7 @@ def _rows(given: Any) -> list[tuple[str, Any]]:
 def _item(name: str, row: Any, where: str) -> Item:
     prompt, lead, goal = (_text(row, column, where) for column in COLUMNS)
     prompt = prompt.rstrip(" \u00a0")
-    lead, goal = (unicodedata.normalize("NFC", word.strip()) for word in (lead, goal))  # one word, however typed
+    lead, goal = (unicodedata.normalize("NFC", word.rstrip()) for word in (lead, goal))  # one word, however typed
     lead = _after(prompt, lead)
     return Item(name, prompt, lead, _after(lead, goal), where)
 
@@ -89,25 +92,35 @@ def _text(row: Any, column: str, where: str) -> str:
     return entry
 
 
-def _after(before: str, word: str) -> str:
-    """With a space, unless the script has none, or the two join as "l'" and "eau" do."""
-    joins = before[-1].isspace() or before[-1] in "'’-(" or not word[0].isalnum()
-    is_unspaced = ord(word[0]) >= FIRST_UNSPACED and not "\u1e00" <= word[0] <= "\u1fff" and not "가" <= word[0] <= "힣"
-    return word if joins or is_unspaced else f" {word}"
+def _after(before: str, typed: str) -> str:
+    """With a space, unless none was typed and the script has none, or the two join as "l'" and "eau" do."""
+    word = typed.lstrip()
+    joins = before[-1] in "'’-(" or word[0] in CLOSING
+    is_unspaced = ord(word[0]) >= FIRST_UNSPACED and not "\u1e00" <= word[0] <= "\u20cf" and not "가" <= word[0] <= "힣"
+    return word if before[-1].isspace() or (word == typed and (joins or is_unspaced)) else f" {word}"
+
+
+def has_goals_to_spare(items: Sequence[Item]) -> bool:
+    return min(Counter(lead for lead, _ in {(item.lead, item.word) for item in items}).values()) >= FEWEST
+
+
+def groups(items: Sequence[Item]) -> list[str]:
+    """What counts once in an interval, and stays on one side of the split: a goal if there are enough, or a prompt."""
+    return [item.word for item in items] if has_goals_to_spare(items) else [item.prompt for item in items]
 
 
 def prompts(items: Sequence[Item], **columns: Sequence[Any]) -> mp.Prompts:
-    """Each item has the columns "goal" and "group", and its own entry of any others."""
+    """Each item has the column "goal", and its own entry of any others."""
     rows = []
     for number, item in enumerate(items):
         own = {name: entries[number] for name, entries in columns.items()}
-        rows.append(Row(item.prompt, item.id, item._where, {}, {"goal": item.goal, "group": item.word, **own}))
+        rows.append(Row(item.prompt, item.id, item._where, {}, {"goal": item.goal, **own}))
     return mp.Prompts(rows)
 
 
 def checked_contexts(contexts: Iterable[str] | None) -> list[str]:
     given = list(CONTEXTS if contexts is None else [contexts] if isinstance(contexts, str) else contexts)
-    if not given or not all(isinstance(text, str) and "{goal}" in text.lower() for text in given):
+    if not given or not all(isinstance(text, str) and re.search("{[gG]oal}", text) for text in given):
         raise mp.InputError(f'A context holds "{{goal}}", as in "{CONTEXTS[-1]}": found {brief(given)}.')
     return given
 
@@ -122,34 +135,33 @@ def filled(contexts: Sequence[str], words: Sequence[str]) -> list[str]:
 
 
 def halves(items: Sequence[Item], seed: int) -> list[np.ndarray]:
-    """The items that choose, and those reported on. Both have every lead, and if they can, no goal in common."""
-    lead_of = {item.word: item.lead for item in items}
+    """The items that choose, and those reported on. Both have every lead, and they have no group in common."""
+    names = groups(items)
+    lead_of = {name: item.lead for name, item in zip(names, items, strict=True)}
     side: dict[str, int] = {}
     for lead in sorted(set(lead_of.values())):
-        words = [word for word in lead_of if lead_of[word] == lead]
-        for number, part in enumerate(split(len(words), (1, 1)[: len(words)], seed)):
-            side |= {words[i]: number for i in part}
-    parts = [np.flatnonzero([side[item.word] == number for item in items]) for number in (0, 1)]
-    leads = np.array([item.lead for item in items])
-    if all(set(leads[part]) == set(leads) for part in parts):
-        return parts
-    warn("A lead has too few goals to hold any out, so the two halves share goals, and differ only in their prompts.")
-    each = [np.flatnonzero(leads == lead) for lead in np.unique(leads)]
-    cuts = [[own[part] for part in split(len(own), (1, 1), seed)] for own in each]
-    return [np.sort(np.concatenate(parts)) for parts in zip(*cuts, strict=True)]
+        own = [name for name in lead_of if lead_of[name] == lead]
+        for number, part in enumerate(split(len(own), (1, 1)[: len(own)], seed)):
+            side |= {own[i]: number for i in part}
+    parts = [np.flatnonzero([side[name] == number for name in names]) for number in (0, 1)]
+    if any(len({items[row].lead for row in part}) < len({item.lead for item in items}) for part in parts):
+        raise mp.InputError("The leads share so many goals or prompts that they can't be split. Give each its own.")
+    return parts
 
 
-def partners(items: Sequence[Item], seed: int) -> dict[str, np.ndarray]:
-    """For each item, a random one with another goal: of any lead, of another, and of its own; or else -1."""
+def partners(items: Sequence[Item], rows: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """For each of `rows`, one of them with another goal: of any lead, of another, and of its own; or else -1."""
     random = np.random.default_rng(seed)
-    leads = np.array([item.lead for item in items])
-    words = np.array([item.word for item in items])
+    leads = np.array([items[row].lead for row in rows])
+    words = np.array([items[row].word for row in rows])
 
-    def drawn(allowed: np.ndarray) -> int:
-        return int(random.choice(np.flatnonzero(allowed))) if allowed.any() else -1
+    def drawn(allowed: np.ndarray) -> np.ndarray:
+        return np.array([random.choice(rows[some]) if some.any() else -1 for some in allowed])
 
+    differs = words[:, None] != words
+    shares_lead = leads[:, None] == leads
     return {
-        "other": np.array([drawn(words != item.word) for item in items]),
-        "other_lead": np.array([drawn((words != item.word) & (leads != item.lead)) for item in items]),
-        "same_lead": np.array([drawn((words != item.word) & (leads == item.lead)) for item in items]),
+        "other": drawn(differs),
+        "other_lead": drawn(differs & ~shares_lead),
+        "same_lead": drawn(differs & shares_lead),
     }

@@ -50,16 +50,19 @@ def finding(found: Findings) -> str:
         f"Steering to another lead's goal moves the lead's log odds by {backward['other_lead']}, against "
         f"{backward['random'].value:z.2f} for a random vector.",
         f"Removing the goal takes {removed['gain_in_log_odds']} more from the gap between the leads than removing "
-        f"another goal does, where the whole gap is {removed['gap'].value:z.2f}.",
+        f"another goal does, where the whole gap is {removed['gap']}.",
+        "It turns the gap round, so it is partly a push." if removed["own"].value > 1 else "",
     ]
     return " ".join(filter(None, said))
 
 
 def _opening(found: Findings) -> str:
+    if found.verdict == "too few goals":
+        return "Too few goals: on these items, even a perfect reading would not beat its control. Give more."
     if found.verdict == "no plan":
         return "No plan: the later word can't clearly be read before its lead."
     if found.verdict == "plan used":
-        return "Plan used: the model holds the later word before its lead, and chooses the lead to fit it."
+        return "Plan used: the model holds the later word before its lead, and the lead depends on its direction."
     clear = {"steering": steers(found.figures), "removing": is_needed(found.figures)}
     unclear = " or ".join(name for name, is_so in clear.items() if not is_so)
     return f"Plan held, not used: the later word can be read, but {unclear} it has no clear and sizeable effect here."
@@ -77,8 +80,9 @@ def _reading(held_out: Edits) -> mp.Result:
     names = {0: "last token", 1: "the lead"}
     places = [names.get(offset, f"{-offset} before") for offset in task.offsets]
     facts = {"model": held_out.work.model_name, "metric": "share read", "title": "Where the goal can be read"}
+    groups = [task.groups[row] for row in held_out.rows]
     axes: dict[str, Any] = {"layer": range(len(is_read)), "position": places, "example": [item.id for item in items]}
-    return mp.Result.from_arrays(is_read.astype(float), axes, provenance={**facts, "groups": [x.word for x in items]})
+    return mp.Result.from_arrays(is_read.astype(float), axes, provenance={**facts, "groups": groups})
 
 
 def parts(found: Findings) -> Iterator[Any]:

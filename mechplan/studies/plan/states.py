@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from scipy.stats import rankdata
 
 import mechplan as mp
-from mechplan.studies.plan.items import Item, filled
+from mechplan.studies.plan.items import Item, filled, groups
 from mechplan.toolkit import Analysis, Chat, Estimate, Intervals, Sizes
 
 EARLIER_TOKENS = 3
@@ -49,9 +49,12 @@ class Task:
     def classes(self) -> Int[np.ndarray, "item"]:
         return np.array([self.leads.index(item.lead) for item in self.items])
 
+    @cached_property
+    def groups(self) -> list[str]:
+        return groups(self.items)
+
     def intervals(self, rows: Rows) -> Intervals:
-        """A goal's items count once."""
-        return Intervals([self.items[row].word for row in rows], self.seed, DRAWS)
+        return Intervals([self.groups[row] for row in rows], self.seed, DRAWS)
 
     def figures(self) -> dict[str, Any]:
         intervals = self.intervals(np.arange(len(self.items)))
@@ -137,7 +140,9 @@ class Goals:
 
         A state that knows only the lead would beat a shuffle of all of them, so the gain is over one within each lead.
         """
-        guesses = self.nearest[layer, self.task.offsets.index(0), rows]
+        return self.scored(self.nearest[layer, self.task.offsets.index(0), rows], rows)
+
+    def scored(self, guesses: Int[np.ndarray, "some"], rows: Rows) -> dict[str, Estimate]:
         hits = guesses[:, None] == self.own[rows]
         classes = self.task.classes[rows]
         within_leads = hits.mean(1, where=classes[:, None] == classes)

@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,21 @@ import numpy as np
 import mechplan as mp
 from mechplan.studies.plan import report
 from mechplan.studies.plan.edits import REMOVALS, SHOWN_TOKENS, STEERS, Edits
-from mechplan.studies.plan.findings import Findings, verdict_of
+from mechplan.studies.plan.findings import Findings, is_clear, verdict_of
 from mechplan.studies.plan.heads import find_writers
-from mechplan.studies.plan.items import Given, Item, checked_contexts, filled, halves, prompts, read_items
+from mechplan.studies.plan.items import (
+    FEWEST,
+    Given,
+    Item,
+    checked_contexts,
+    filled,
+    halves,
+    has_goals_to_spare,
+    prompts,
+    read_items,
+)
 from mechplan.studies.plan.states import Goals, Task
-from mechplan.toolkit import Analysis, Estimate, Out, Sizes
+from mechplan.toolkit import Analysis, Chat, Estimate, Out, Sizes, warn
 
 DRAWN_LAYERS = 10
 
@@ -50,6 +61,7 @@ def study_plan(
     contexts = checked_contexts(contexts)
     allowed = Sizes.of(model).checked_layers(layers)
     run = checked_run(model, given, contexts, runtime)
+    _warn_of_limits(model, given)
     settings = {"items": len(given), "contexts": contexts, "layers": None if layers is None else allowed, "seed": seed}
     with Analysis.open("plan", model, [run, given], settings, out=out, runtime=runtime) as work:
         task = Task.measure(work, given, run, seed)
@@ -59,7 +71,7 @@ def study_plan(
             choosing, held_out = (Edits(work, goals, rows) for rows in halves(given, seed))
             task.intervals(held_out.rows).warn_if_few("held-out items")
             _test(found, held_out, _chosen_layer(choosing, allowed), allowed)
-            if found.verdict != "no plan":
+            if found.verdict in ("plan used", "plan held, not used"):
                 found.writers = find_writers(choosing, held_out, found.layer or 0)
         summary = {**report.summary(found), "forced": force}
         title = f"Planning in {work.model_name}"
@@ -70,12 +82,23 @@ def checked_run(
     model: Any, items: Sequence[Item], contexts: Sequence[str], runtime: mp.Runtime | None = None
 ) -> mp.Run:
     """The items' run, once all that needs no weights has been checked."""
+    halves(items, 0)
     leads = sorted({item.lead for item in items})
     run = mp.Run(model, prompts(items, lead=[item.lead for item in items], leads=[leads] * len(items)), runtime=runtime)
     run.check(mp.answers("leads"), mp.Sampling(SHOWN_TOKENS))
     run.branch("target", [item.lead for item in items]).check(mp.answers("goal"))
     run.on(filled(contexts, [max((item.word for item in items), key=len)]))
     return run
+
+
+def _warn_of_limits(model: Any, items: Sequence[Item]) -> None:
+    if not has_goals_to_spare(items):
+        warn(f"A lead has under {FEWEST} goals, so the halves share goals, and the figures are about these goals only.")
+    leads = sorted({item.lead for item in items})
+    tokens = dict(zip(leads, map(list, Chat(model).continuations(items[0].prompt, leads)), strict=True))
+    for short, long in permutations(leads, 2):
+        if tokens[long][: len(tokens[short])] == tokens[short]:
+            warn(f'The lead "{long.strip()}" begins with the tokens of "{short.strip()}", so its recall is always 0.')
 
 
 def _chosen_layer(choosing: Edits, allowed: Sequence[int]) -> int:
@@ -102,7 +125,8 @@ def _test(found: Findings, held_out: Edits, layer: int, allowed: Sequence[int]) 
         "forward": held_out.forward(layer),
         **{name: _at(curves, layers.index(layer)) for name, curves in found.curves.items()},
     }
-    found.verdict = verdict_of(found.figures)
+    perfect = held_out.goals.scored(held_out.goals.own[held_out.rows], held_out.rows)
+    found.verdict = verdict_of(found.figures) if is_clear(perfect["gain"]) else "too few goals"
     found.sentences = held_out.sentences(layer)
 
 

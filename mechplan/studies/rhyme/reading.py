@@ -12,7 +12,7 @@ import mechplan as mp
 from mechplan.studies.rhyme.paper import Head, named
 from mechplan.studies.rhyme.prompts import as_pairs, family_odds
 from mechplan.studies.rhyme.sections import Section, Study, rates
-from mechplan.toolkit import Estimate, Handoff, HandoffReport, HandoffSearch, Sizes, curves, heading, table
+from mechplan.toolkit import Estimate, Handoff, HandoffReport, HandoffSearch, Sizes, curves, heading, nanmean, table
 
 MOST_HEADS = 4
 MOST_LAYERS = 4
@@ -44,9 +44,11 @@ def analyse(study: Study, head_layers: list[int] | None) -> Section:
 
 
 def _where_the_word_fades(study: Study) -> list[int]:
-    """A layer that reads the word leaves less for a patch of the word to do after it."""
-    effects = np.nan_to_num(study.swept.results["residual"].effect.sel(position="source").values)
-    falls = -np.diff(effects, append=0)
+    """On the pairs that choose. A layer that reads the word leaves less for a patch of the word to do after it."""
+    choosing, _ = study.swept.search.halves() or (slice(None), None)
+    swept = study.swept.results["residual"]
+    changes = swept.values.sel(position="source").values - np.asarray(swept.base)
+    falls = -np.diff(np.nan_to_num(nanmean(changes[:, choosing])), append=0)
     with_heads = Sizes.of(study.base.model).attention_layers
     return sorted(sorted(with_heads, key=lambda layer: -falls[layer])[:MOST_LAYERS])
 

@@ -17,13 +17,15 @@ MIN_RHYME_RATE = 0.2
 PARTS = ("handoff", "patching", "steering", "probes")
 
 
-def checked_parts(parts: Iterable[str] | None) -> list[str]:
+def checked_parts(parts: Iterable[str] | None, probe_lines: int) -> list[str]:
     """In the order in which they run. They are no setting: a folder goes on with any others."""
     given = PARTS if parts is None else parts.split(",") if isinstance(parts, str) else parts
     names = [str(name).strip().lower() for name in given] if isinstance(given, Iterable) else []
     if not names or set(names) - set(PARTS):
         raise mp.InputError(f"The parts are one or more of {','.join(PARTS)}: found {brief(parts)}.")
-    return [name for name in PARTS if name in names]
+    if set(names) == {"probes"} and not probe_lines:
+        raise mp.InputError("The only part is probes, and there are 0 probe lines. Give some, or add another part.")
+    return [name for name in PARTS if name in names and (probe_lines or name != "probes")]
 
 
 @dataclass(frozen=True)

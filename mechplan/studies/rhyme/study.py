@@ -23,7 +23,7 @@ from mechplan.studies.rhyme import heads as handoff
 from mechplan.studies.rhyme.couplets import Couplet, Given, choose_pairs, read_couplets
 from mechplan.studies.rhyme.couplets import probe_lines as lines_to_probe
 from mechplan.studies.rhyme.sections import Section, Study, figures_of
-from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PROBE_LINES, Settings, checked_parts
+from mechplan.studies.rhyme.settings import MIN_RHYME_RATE, PARTS, PROBE_LINES, Settings, checked_parts
 from mechplan.toolkit import Analysis, Chat, Handoff, HandoffSearch, Out, Sizes
 
 
@@ -52,7 +52,7 @@ def study_rhyme(
     each. `probe_lines=0` leaves the probes out too. `force` goes on past the verdict "cannot do task".
     """
     settings = Settings(heads, head_layers, pairs, samples, sample_all, probe_lines, min_rhyme_rate, align, seed)
-    wanted = [name for name in checked_parts(parts) if name != "probes" or probe_lines]
+    wanted = checked_parts(parts, probe_lines)
     given = read_couplets(couplets)
     lexicon = prompts.Lexicon(model)
     chosen = choose_pairs(given, pairs, lexicon.is_token)
@@ -68,12 +68,14 @@ def study_rhyme(
     record = {**asdict(settings), "pairs": len(chosen), "sampling": asdict(sampling)}
     record["prepend_bos"] = Chat(model).prepend_bos
     with Analysis.open("rhyme", model, inputs, record, out=out, runtime=runtime) as work:
+        done = _finished_before(work)
+        wanted = checked_parts([*wanted, *done], probe_lines)
         tried, unedited, donor_rhyme = task.measure(work, costly.base, chosen, sampling)
         searches = [replace(search, out=work.folder) for search in (costly if sample_all else cheap, costly)]
         study = Study(work, chosen, lexicon, sampling, Handoff(searches[0]), Handoff(searches[1]), unedited)
         able = tried.figures["rhyme_rate"].value >= min_rhyme_rate
         if not (able or force):
-            return _report(study, findings.cannot_rhyme(tried, min_rhyme_rate), [tried], force)
+            return _report(study, findings.cannot_rhyme(tried, min_rhyme_rate), [tried], force, done)
         if set(wanted) <= {"probes"}:
             study.sampled.verdict = study.swept.verdict = "not tested"
         else:
@@ -81,16 +83,29 @@ def study_rhyme(
             study = replace(study, sampled=sampled, swept=sampled if sample_all else Handoff.begin(searches[0]))
             has_contrast = study.swept.can_do_task and sampled.can_do_task
             if not (has_contrast or force):
-                return _report(study, findings.no_contrast(tried, study.swept, sampled), [tried], force)
+                return _report(study, findings.no_contrast(tried, study.swept, sampled), [tried], force, done)
             able = able and has_contrast
         sections = [tried]
-        for done, some in _steps(study, settings, wanted, lines, theirs):
+        for part, some in _steps(study, settings, wanted, lines, theirs):
             sections += some
-            left = wanted[wanted.index(done) + 1 :] if done else wanted
-            report = _report(study, findings.finding(study, sections, able), sections, force, left)
-            if not done and left and (runtime is None or runtime.progress):
+            left = wanted[wanted.index(part) + 1 :] if part else wanted
+            done = [name for name in wanted if name == part or name in done]
+            report = _report(study, findings.finding(study, sections, able), sections, force, done, left)
+            if not part and left and (runtime is None or runtime.progress):
                 tqdm.write(report.finding, file=sys.stderr)
         return report
+
+
+def _finished_before(work: Analysis) -> list[str]:
+    """These parts stay in the folder's report, whichever are asked for now."""
+    path = work.file("summary.json")
+    if path is None or not path.exists():
+        return []
+    try:
+        summary = mp.Report.load(path.parent).summary
+    except mp.InputError:  # a damaged report is written again
+        return []
+    return list(summary.get("parts_done", PARTS if "patching" in summary else []))  # version 0.1.0 ran them all
 
 
 def _steps(
@@ -149,7 +164,7 @@ def _searches(
 
 
 def _report(
-    study: Study, finding: str, sections: Sequence[Section], force: bool, left: Sequence[str] = ()
+    study: Study, finding: str, sections: Sequence[Section], force: bool, done: Sequence[str], left: Sequence[str] = ()
 ) -> mp.Report:
     """`left` names the parts that are still to run."""
     name = study.work.model_name
@@ -158,5 +173,6 @@ def _report(
     parts = [f"This run is not finished. Still to come: {', '.join(left)}."] if left else []
     parts += [part for section in sections for part in section.parts]
     parts += paper.parts(name, figures_of(sections))
-    summary = {**findings.summary(study.swept, study.sampled, sections), "forced": force, "parts_left": list(left)}
+    summary = {**findings.summary(study.swept, study.sampled, sections), "forced": force}
+    summary |= {"parts_done": list(done), "parts_left": list(left)}
     return study.work.report(f"Rhyme planning in {name}", finding, summary, parts, results)

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -51,6 +51,7 @@ def test_a_goal_that_can_be_read_and_does_not_move_the_lead_is_held_and_not_used
     assert abs(report.removed["own"]) < 0.1 and abs(report.backward["over_same_lead"]) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:The lead")
 def test_random_weights_get_no_plan(tiny_model):
     assert study_plan(tiny_model("llama"), ITEMS).verdict == "cannot do task"
     rows = [{**row, "prompt": f"{row['prompt'][-40:]}"} for row in sentences.rows("a-an")]
@@ -61,7 +62,7 @@ def test_random_weights_get_no_plan(tiny_model):
 @torch.no_grad()
 def test_steering_and_removal_equal_plain_hooks(tiny_model, tiny_folder):
     """On random weights, with three leads, and leads and goals of several tokens."""
-    rows = [{**row, "lead": ["the", "a", "went to"][i // 2 % 3]} for i, row in enumerate(ITEMS[:24])]
+    rows = [{**row, "lead": ["the", "a", "went to"][i // 2 % 3]} for i, row in enumerate(ITEMS[:36])]
     report = study_plan(tiny_model("llama"), rows, contexts=CONTEXTS, layers=[2], force=True)
     reference, words, given = tiny.reference(tiny_folder("llama")), tiny.tokenizer(), items.read_items(rows)
 
@@ -84,10 +85,12 @@ def test_steering_and_removal_equal_plain_hooks(tiny_model, tiny_folder):
     directions -= directions.mean(0)
     states = torch.stack([state(item.prompt) for item in given])
     states -= states.mean(0)
-    partners, leads = items.partners(given, 0), sorted({item.lead for item in given})
+    held_out = np.array(report.reported_items, dtype=int) - 1
+    partners, leads = items.partners(given, held_out, 0), sorted({item.lead for item in given})
+    assert all(set(some) <= set(held_out) for some in partners.values())
     backward, forward, odds = [], [], []
-    for i in (int(name) - 1 for name in report.reported_items):
-        item, other, same = given[i], partners["other_lead"][i], partners["same_lead"][i]
+    for i, other, same in zip(held_out, partners["other_lead"], partners["same_lead"], strict=True):
+        item = given[i]
         for found, partner, lead, theirs, ours in (
             (backward, other, "", given[other].lead, item.lead),
             (forward, same, item.lead, given[same].goal, item.goal),
@@ -125,7 +128,7 @@ def test_noise_seldom_passes_the_task_or_is_read(monkeypatch):
         states = random.normal(size=(96, 1, 1, 16)) + 3 * is_an[:, None, None, None]
         task = Task(given, None, [0], random.normal(size=(2, 48)).repeat(2, axis=1), is_an, states, 0)
         directions = random.normal(size=(8, 1, 16)) + 3 * np.sign(3.5 - np.arange(8))[:, None, None]
-        unused = dict.fromkeys(("gain_in_log_odds", "over_random", "over_same_lead"), Estimate(0, -1, 1))
+        unused = defaultdict(lambda: Estimate(0, -1, 1))
         figures = {"read": Goals(task, directions, own).reading(items.halves(given, 0)[1], 0)}
         passed.append(Findings(task, {"task": task.figures()}).can_do_task)
         read.append(verdict_of({**figures, "backward": unused, "removed": unused}) != "no plan")
@@ -161,17 +164,37 @@ def test_our_sets_are_balanced_and_split_by_goal(name):
     assert not first & second and len(first) == len(second)
 
 
-def test_a_lead_with_one_goal_shares_it_between_the_halves(folders):
-    rows = [row for row in ITEMS if row["lead"] == "ko" or row["goal"] == ITEMS[0]["goal"]]
+def with_few_goals(goals):
+    """Each in twelve prompts."""
+    rows = [row for row in ITEMS if row["goal"] in planted_plan.GOALS[:goals]]
+    return [{**row, "prompt": "so " * 2 * n + row["prompt"]} for row in rows for n in range(6)]
+
+
+@pytest.mark.parametrize(("goals", "verdict"), [(2, "too few goals"), (6, "plan used")])
+def test_with_few_goals_the_halves_share_them(goals, verdict, folders):
     with pytest.warns(mp.MechplanWarning, match="share goals"):
-        report = study_plan(mp.load(folders[True], device="cpu"), rows, contexts=CONTEXTS, force=True)
-    assert report.read["goal"] == 1 and report.backward["other_lead"] > 1
+        report = study_plan(mp.load(folders[True], device="cpu"), with_few_goals(goals), contexts=CONTEXTS)
+    assert report.verdict == verdict and len(report.reported_goals) == goals
+
+
+def test_a_direction_that_holds_what_decides_the_lead_counts_as_used(tmp_path):
+    """The limit that the docs state: the lead reads only a feature that the goal's direction shares."""
+    folder = planted_plan.save(tmp_path, is_used=False, shared=0.3)
+    assert study_plan(mp.load(folder, device="cpu"), ITEMS, contexts=CONTEXTS).verdict == "plan used"
+
+
+def test_a_lead_that_begins_another_is_warned_of(folders):
+    rows = [{**row, "lead": row["lead"].replace("ko", "ka ko")} for row in ITEMS]
+    with pytest.warns(mp.MechplanWarning, match='"ka ko" begins with the tokens of "ka"'):
+        study_plan(mp.load(folders[True], device="cpu"), rows, contexts=CONTEXTS)
 
 
 @pytest.mark.parametrize(
     ("row", "text"),
     [
         (("She is ", "an", "architect"), "She is| an| architect"),
+        (("It costs", "about", "$5"), "It costs| about| $5"),
+        (("The boys'", " are", "."), "The boys'| are|."),
         (("Voici", "un", "e\u0301te\u0301"), "Voici| un| été"),
         (("Voici", " l'", "eau"), "Voici| l'|eau"),
         (("我有一", "本", "书"), "我有一|本|书"),
@@ -179,8 +202,8 @@ def test_a_lead_with_one_goal_shares_it_between_the_halves(folders):
     ],
 )
 def test_spaces_go_where_the_language_has_them(row, text):
-    rows = [dict(zip(items.COLUMNS, one, strict=True)) for one in (row, ("x", "y", "z")) * 2]
-    first = items.read_items(rows)[0]
+    rows = [dict(zip(items.COLUMNS, one, strict=True)) for one in (row, ("x", "y", "z"))]
+    first = items.read_items([{**one, "prompt": "-" * n + one["prompt"]} for n in range(6) for one in rows])[0]
     assert f"{first.prompt}|{first.lead}|{first.goal}" == text
 
 
@@ -192,6 +215,8 @@ def test_spaces_go_where_the_language_has_them(row, text):
         ({"items": "a-the"}, "can't be read"),
         ({"items": 3}, "a-an or much-many"),
         ({"contexts": ["I like the"]}, "holds .{goal}"),
+        ({"contexts": ["{GOAL}, the"]}, "holds .{goal}"),
+        ({"items": ITEMS[:10] * 3}, "at least 6 different prompts"),
         ({"layers": [3]}, "no layer 3"),
     ],
 )

@@ -70,8 +70,10 @@ def test_parts_are_chosen_reported_as_they_end_and_added_later(model, tmp_path, 
     assert stopped.reading_heads and not {"steering", "patching", "probes"} & stopped.summary.keys()
     later = study_rhyme(model, parts=["steering"], **how)
     assert later.parts_left == [] and later.verdict == stopped.verdict and "backward" in later.summary
+    assert later.parts_done == ["handoff", "steering"] and later.reading_heads == stopped.reading_heads
+    assert study_rhyme(model, parts=["probes"], **how).verdict == stopped.verdict
     monkeypatch.setattr(Handoff, "begin", lambda *_, **__: pytest.fail("a sweep was begun"))
-    assert study_rhyme(model, parts=["probes"], **how).verdict == "not tested"
+    assert study_rhyme(model, parts=["probes"], **how | {"out": None}).verdict == "not tested"
 
 
 def test_no_unedited_line_is_sampled_twice(model, monkeypatch):
@@ -157,6 +159,7 @@ def test_unused_is_said_only_of_effects_known_to_be_small(all_layers, words):
         ({"heads": "paper"}, "62 layers of 32 query heads. This model has 3 layers of 4"),
         ({"heads": "gemma"}, '"paper" or a list'),
         ({"samples": 0}, "samples is a whole number"),
+        ({"parts": ["probes"], "probe_lines": 0}, "0 probe lines"),
         ({"min_rhyme_rate": 20}, "from 0 to 1"),
         ({"parts": ["heads"]}, "one or more of handoff,patching"),
         ({"couplets": []}, "no couplets"),
