@@ -144,7 +144,7 @@ def halves(items: Sequence[Item], seed: int) -> list[np.ndarray]:
         for number, part in enumerate(split(len(own), (1, 1)[: len(own)], seed)):
             side |= {own[i]: number for i in part}
     parts = [np.flatnonzero([side[name] == number for name in names]) for number in (0, 1)]
-    if any(len({items[row].lead for row in part}) < len({item.lead for item in items}) for part in parts):
+    if any(len({items[row].lead for row in part.tolist()}) < len({item.lead for item in items}) for part in parts):
         raise mp.InputError("The leads share so many goals or prompts that they can't be split. Give each its own.")
     return parts
 
