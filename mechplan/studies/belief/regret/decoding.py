@@ -17,7 +17,7 @@ SHARPNESS = (0.01, 10.0)  # the bounds of 1 / temperature
 NEVER = -1  # the fold of a state that can't be held out
 
 Factors = Mapping[str, Int[np.ndarray, "state"]]  # each state's class, counted from 0
-Marginals = dict[str, Float[np.ndarray, "decision class"]]
+Marginals = dict[str, Float[np.ndarray, "_visit _class"]]
 Reader = Callable[[np.ndarray, np.ndarray, np.ndarray], Float[np.ndarray, "decision class"]]
 
 
