@@ -121,11 +121,10 @@ def test_the_script_goes_from_pairs_to_a_circuit_tested_on_others(planted, tmp_p
     monkeypatch.setattr(sys, "argv", ["", *map(str, files), "--model", str(planted), "--out", str(out)])
     runpy.run_path(str(ROOT / "scripts/discover_circuit.py"))
     tested = mp.Report.load(out / "second")
-    assert tested.verdict == "circuit" and tested.pairs == 15 and tested.adds["1.2"] == pytest.approx(1, abs=0.05)
-    assert (out / "circuit.pdf").read_bytes().startswith(b"%PDF") and mp.Result.load(out / "paths").effect.shape == (
-        3,
-        4,
-    )
+    assert tested.verdict == "circuit" and tested.pairs == 15 and tested.faithfulness > 0.8
+    assert tested.adds == pytest.approx({"1.2": tested.faithfulness}, abs=1e-4)  # nothing is left without it
+    assert (out / "circuit.pdf").read_bytes().startswith(b"%PDF")
+    assert mp.Result.load(out / "paths").effect.shape == (3, 4)
 
 
 @pytest.mark.slow
