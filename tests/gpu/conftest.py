@@ -67,7 +67,9 @@ def shaped_model(tmp_path_factory, load_on):
 
 
 @pytest.fixture(params=["one GPU", "two GPUs", "no float64"])
-def gpus(request, rules):
+def gpus(request, rules, full):
     """Runs a test on each kind of machine. Pass it on to `gpu_model` or `load_on`."""
+    if request.param == "one GPU" and not full:
+        pytest.skip("the other two cover one GPU and float64 between them; --full runs this too")
     rules.float64 = request.param != "no float64"
     return 2 if request.param == "two GPUs" else 1

@@ -100,7 +100,7 @@ class Probe:
             weights, biases, None if classes is None else classes.tolist(), {"kind": kind, "l2": l2, "seed": seed}
         )
 
-    def _outputs(self, features: Features | torch.Tensor) -> Float[np.ndarray, "example outputs"]:
+    def _outputs(self, features: ArrayLike | torch.Tensor) -> Float[np.ndarray, "example outputs"]:
         x = _matrix(features)
         if x.shape[1] != len(self.weights[0]):
             raise InputError(f"This probe reads {len(self.weights[0])} features: found {x.shape[1]}. Use its own site.")
@@ -108,13 +108,13 @@ class Probe:
             x = np.maximum(x @ weight + bias, 0)
         return x @ self.weights[-1] + self.biases[-1]
 
-    def probabilities(self, features: Features | torch.Tensor) -> Float[np.ndarray, "example class"]:
+    def probabilities(self, features: ArrayLike | torch.Tensor) -> Float[np.ndarray, "example class"]:
         """A column for each of `classes`."""
         if self.classes is None:
             raise InputError("This probe predicts a number, and has no probabilities. Use predict.")
         return softmax(self._outputs(features), axis=1)
 
-    def predict(self, features: Features | torch.Tensor) -> np.ndarray:
+    def predict(self, features: ArrayLike | torch.Tensor) -> np.ndarray:
         outputs = self._outputs(features)
         return outputs[:, 0] if self.classes is None else np.asarray(self.classes)[outputs.argmax(1)]
 
