@@ -12,5 +12,5 @@ ROOT = Path(__file__).resolve().parents[1]
 if __name__ == "__main__":
     commands = [["-m", "pytest", "--slow", "--full", "-rP", *sys.argv[1:]]]
     if not sys.argv[1:]:
-        commands.append(["scripts/benchmark.py"])
+        commands += [[*commands[0], "tests/gpu"], ["scripts/benchmark.py"]]
     sys.exit(max([subprocess.run([sys.executable, *command], cwd=ROOT).returncode != 0 for command in commands]))

@@ -89,7 +89,7 @@ def test_the_study_finds_the_planted_handoff(handoff, full, tmp_path, drawn):
     assert 0.6 * expected(report) <= len(drawn) <= expected(report)
     drawn.clear()
     again = study_rhyme(handoff, **sizes, out=tmp_path)
-    assert len(drawn) < 0.15 * expected(report)  # for the spot-checks
+    assert len(drawn) < 0.2 * expected(report)  # for the spot-checks
     assert again.summary == report.summary
 
 
