@@ -27,6 +27,7 @@ def png(blocks: Sequence[Block], most: int = 3) -> bytes:
     from matplotlib.image import imsave
 
     strips = []
+    bare_from = None  # where the latest section begins, while none of its figures is drawn
     # The interactive view has whatever matplotlib can't draw: a kind of plot, or a script that its font lacks.
     with rc_context(printing.STYLE), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -34,7 +35,12 @@ def png(blocks: Sequence[Block], most: int = 3) -> bytes:
             figure = printing.drawn(block)
             most -= figure is not None
             if most < 0:
+                strips = strips[:bare_from]
                 break
+            if figure is not None:
+                bare_from = None
+            elif block["kind"] == "heading" and bare_from is None:
+                bare_from = len(strips) or None
             if figure := figure or _written(block):
                 strips.append(_pixels(figure))
     width = max(strip.shape[1] for strip in strips)

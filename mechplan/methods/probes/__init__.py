@@ -1,1 +1,1 @@
-"""Readouts of activations, and their controls."""
+"""Probes of activations, and their controls."""

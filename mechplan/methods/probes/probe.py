@@ -1,4 +1,4 @@
-"""Readouts of activations: fitted by scikit-learn, and kept as plain arrays."""
+"""Probes of activations: fitted by scikit-learn, and kept as plain arrays."""
 
 from __future__ import annotations
 

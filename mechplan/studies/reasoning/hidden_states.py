@@ -228,8 +228,8 @@ def spearman(first: np.ndarray, second: np.ndarray, given: np.ndarray | None = N
 
 def _held_out(features: np.ndarray, labels: np.ndarray, groups: list[str], seed: int, kind: Any) -> HeldOutProbe:
     if len(set(groups)) < 2:
-        raise TooFew("A readout is fitted on some trajectories and scored on others. Add a second trajectory.")
+        raise TooFew("A probe is fitted on some trajectories and scored on others. Add a second trajectory.")
     probe = HeldOutProbe(features, labels, groups, shares=(1, 1), kind=kind, seed=seed)
     if (fewest := min(map(len, probe.parts))) < FEWEST_TO_FIT:
-        raise TooFew(f"Found {fewest} example(s) in one half of the trajectories, and a readout needs {FEWEST_TO_FIT}.")
+        raise TooFew(f"Found {fewest} example(s) in one half of the trajectories, and a probe needs {FEWEST_TO_FIT}.")
     return probe

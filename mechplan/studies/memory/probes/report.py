@@ -34,7 +34,8 @@ METHOD = (
     "Figures are means over five 70/15/15 splits grouped by task, on test tasks, with 95% intervals from resampling "
     "tasks; the fitted probes and shuffles are held fixed. "
     "Layers, poolings, penalties and thresholds are chosen on validation tasks. Scores are class-weighted, so "
-    "they are not calibrated probabilities. A probe does not show that the model uses what it reads."
+    "they are not calibrated probabilities. A probe does not show that the model uses what it reads. "
+    "Full is the whole history, and Recent2 is its opening messages with the last two steps."
 )
 
 
@@ -159,7 +160,7 @@ def _target_parts(name: str, target: Target, study: Preaction) -> Iterator[Any]:
     shares = _shares(study)
     shares |= {"probe": 1.0, "mlp": 1.0, "distilled": shares.get("recent", np.nan)}
     rows = [(WORDS.get(one, one), *measured.figures[one].values(), shares.get(one)) for one in _named(measured)]
-    yield table(["Readout", "AUROC", "AUPRC", "F1", "share of the tokens"], rows)
+    yield table(["Probe or control", "AUROC", "AUPRC", "F1", "share of the tokens"], rows)
     if measured.agreement:
         agreed = [(WORDS.get(one, one), *own.values(), shares.get(one)) for one, own in measured.agreement.items()]
         yield table(["Context", "decides as Full does", "by chance", "share of the tokens"], agreed)

@@ -35,6 +35,8 @@ GAINS = {
     "steps": ("pamer", "Restored steps: PaMER+ minus PaMER"),
 }
 METHOD = (
+    "Recent2 sends only the opening messages and the last two steps. PaMER replaces older steps with summaries when "
+    "a probe votes to, and PaMER+ also restores some whole steps. "
     "Tokens are those sent plus the summariser's and the selector's, which are charged for what they read and write "
     "even where they use no model. Evidence kept is the share still sent of the identifiers that the recorded "
     "action takes from its history; recovered is the same among those that Recent2 loses. The default summariser keeps "
