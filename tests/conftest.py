@@ -53,6 +53,13 @@ def full(request):
     return request.config.getoption("--full")
 
 
+@pytest.fixture
+def resumable():
+    """For tests that resume a released folder."""
+    if hooked.AVAILABLE:
+        pytest.skip("they were written under TransformerLens 4, whose sample of the weights differs")
+
+
 @pytest.fixture(scope="session")
 def data():
     """`data(name)` is the path of an outside data file; the test skips where it is absent."""

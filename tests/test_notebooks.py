@@ -1,9 +1,12 @@
-"""The notebooks install mechplan from an empty folder, run, and are saved light."""
+"""The notebooks' first cell finds and installs mechplan, and the notebooks run and are saved light."""
 
 import base64
 import io
+import os
 import re
 import subprocess
+import venv
+import zipfile
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,9 +45,10 @@ def test_the_saved_notebooks_are_light_and_hold_pictures():
 def install(tmp_path, monkeypatch):
     """Runs the first cell where only numpy is installed, and gives the arguments that pip got."""
     calls = []
+    installed = [SimpleNamespace(name="numpy", version="2.1.3+local"), SimpleNamespace(name="odd", version="1.1build1")]
     (tmp_path / "content").mkdir()
     monkeypatch.chdir(tmp_path / "content")
-    monkeypatch.setattr(metadata, "distributions", lambda: [SimpleNamespace(name="numpy")])
+    monkeypatch.setattr(metadata, "distributions", lambda path: installed)
     monkeypatch.setattr(subprocess, "run", lambda command, **_: calls.append(command) or SimpleNamespace(returncode=0))
 
     def run_cell(source=""):
@@ -57,25 +61,75 @@ def install(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("made", "source"),
     [
-        ("mechplan-0.1.0-py3-none-any.whl", "mechplan-0.1.0-py3-none-any.whl"),
-        ("mechplan-0.1.0.tar.gz", "mechplan-0.1.0.tar.gz"),
-        ("mechplan-main.zip", "mechplan-main.zip"),
         ("mechplan/mechplan/cli/main.py", "mechplan"),  # after `git clone`
         ("mechplan/cli/main.py", "."),
         ("../mechplan/cli/main.py", ".."),
     ],
 )
-def test_the_first_cell_finds_a_clone_or_an_upload_and_keeps_what_is_installed(install, made, source):
+def test_the_first_cell_finds_a_clone_and_keeps_what_is_installed(install, made, source):
     Path(made).parent.mkdir(parents=True, exist_ok=True)
     Path(made).touch()
     *_, kept, wanted = install()
     assert wanted.endswith(f" @ {Path(source).resolve().as_uri()}")
-    assert kept.read_text() == f"numpy=={metadata.version('numpy')}\n"
+    assert kept.read_text() == "numpy==2.1.3+local\n"
+
+
+def given_to_pip(install):
+    return Path(install()[-1].partition(" @ file://")[2])
+
+
+@pytest.mark.parametrize("name", ["mechplan-0.1.0-py3-none-any{}.whl", "mechplan-0.1.0.tar{}.gz"])
+def test_the_first_cell_takes_the_latest_upload_under_its_own_name(install, name):
+    for time, copy in enumerate(["", " (1)"]):
+        Path(name.format(copy)).write_text(f"upload {time}")
+        os.utime(name.format(copy), (time, time))
+        file = given_to_pip(install)
+        assert (file.name, file.read_text()) == (name.format(""), f"upload {time}")
+
+
+def test_the_first_cell_takes_a_zip_from_a_mac(install):
+    with zipfile.ZipFile("mechplan-main.zip", "w") as archive:
+        archive.writestr("__MACOSX/mechplan/cli/._main.py", "")
+        archive.writestr("mechplan-main/mechplan/cli/main.py", "")
+    assert given_to_pip(install).name == "mechplan-main"
+
+
+def write_wheel(folder, name, version, *needs):
+    about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n" + "".join(
+        f"Requires-Dist: {x}\n" for x in needs
+    )
+    files = {"METADATA": about, "WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n", "RECORD": ""}
+    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        for file, text in files.items():
+            wheel.writestr(f"{name}-{version}.dist-info/{file}", text)
+    return path
+
+
+@pytest.mark.slow
+def test_with_real_pip_the_first_cell_installs_and_replaces_nothing(tmp_path):
+    def python(*arguments):
+        environment = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
+        command = [tmp_path / "env/bin/python", *arguments]
+        return subprocess.run(command, cwd=content, env=environment, capture_output=True, text=True)
+
+    venv.create(tmp_path / "env", with_pip=True)
+    content = tmp_path / "content"
+    (content / "mechplan.egg-info").mkdir(parents=True)  # as building a wheel leaves it
+    (content / "mechplan.egg-info/PKG-INFO").write_text("Name: mechplan\nVersion: 0.1.0\n")
+    python("-m", "pip", "install", write_wheel(tmp_path, "old", 1))
+    write_wheel(tmp_path, "old", 2)
+    write_wheel(content, "mechplan", 1, "old>=2")
+    assert "too old" in python("-c", FIRST_CELL).stderr
+    write_wheel(content, "mechplan", 1, "old").rename(content / "mechplan-1-py3-none-any (1).whl")
+    assert python("-c", FIRST_CELL).returncode == 0
+    assert {"mechplan==1", "old==1"} <= set(python("-I", "-m", "pip", "list", "--format=freeze").stdout.split())
+    assert "installed already" in python("-c", FIRST_CELL).stdout
 
 
 def test_the_first_cell_takes_a_git_url_and_otherwise_says_what_to_do(install):
     for url in ("https://example.org/mechplan", "git+https://example.org/mechplan"):
         assert install(url)[-1].endswith(" @ git+https://example.org/mechplan")
+    assert install("git@example.org:me/mechplan.git")[-1].endswith(" @ git+ssh://git@example.org/me/mechplan.git")
     with pytest.raises(SystemExit, match=r"\AUpload mechplan's wheel[^\n]*SOURCE[^\n]*\Z"):
         install()
 

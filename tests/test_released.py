@@ -78,7 +78,7 @@ def unpack(archive, into, half=False):
 
 
 @pytest.fixture
-def finished(archive, tmp_path, monkeypatch):
+def finished(archive, tmp_path, monkeypatch, resumable):
     """The folder as it was released. The working folder is another, which holds the inputs."""
     with zipfile.ZipFile(archive.with_name("inputs.zip")) as inputs:
         inputs.extractall(tmp_path / "work")

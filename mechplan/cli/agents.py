@@ -31,7 +31,7 @@ EndpointTokens = Annotated[
     int, typer.Option(min=1, help="The longest reply to ask for. Raise it for a reasoning model.")
 ]
 Encoder = Annotated[str, typer.Option(help="The sentence-transformers model that measures similarity.")]
-Cache = Annotated[bool, typer.Option(help="Keep features and an annotator's answers in the cache folder.")]
+Cache = Annotated[bool, typer.Option(help="Keep the model's states and an annotator's answers in the cache folder.")]
 
 
 def endpoint(url: str | None, model: str | None, max_tokens: int, uses: dict[str, bool]) -> Any:

@@ -15,18 +15,34 @@ def memory(
     limit: agents.Limit = None,
     bundle: Annotated[
         Path | None,
-        typer.Option(help="Vote with these saved probes.", show_default="fit on other tasks", readable=False),
+        typer.Option(
+            help="Probes that mechplan probe saved, which decide when to compress.",
+            show_default="fit on other tasks",
+            readable=False,
+        ),
     ] = None,
     labels: agents.Labels = "rules",
-    min_tokens: Annotated[int, typer.Option(min=0, help="Vote only with this many tokens of candidates.")] = 1024,
-    max_tokens: Annotated[int, typer.Option(min=0, help="Past this context, compress whatever the vote.")] = 8192,
-    restore_tokens: Annotated[int, typer.Option(min=0, help="PaMER+'s budget for raw steps.")] = 512,
-    every: Annotated[int, typer.Option(min=1, help="Turns between the periodic policy's summaries.")] = 5,
+    min_tokens: Annotated[
+        int, typer.Option(min=0, help="Compress only once the older steps have this many tokens.")
+    ] = 1024,
+    max_tokens: Annotated[
+        int, typer.Option(min=0, help="Past this many tokens, compress whatever the probes say.")
+    ] = 8192,
+    restore_tokens: Annotated[
+        int, typer.Option(min=0, help="The most tokens of summarised steps to send again in full.")
+    ] = 512,
+    every: Annotated[
+        int, typer.Option(min=1, help="Turns between summaries, for the policy that has a fixed schedule.")
+    ] = 5,
     action_points: Annotated[
         int, typer.Option(min=0, help="Score the recorded action under each policy at this many points. It is slow.")
     ] = 0,
-    summariser: Annotated[Literal["extractive", "llm"], typer.Option(help="llm needs an endpoint.")] = "extractive",
-    selector: Annotated[Literal["lexical", "llm"], typer.Option(help="llm needs an endpoint.")] = "lexical",
+    summariser: Annotated[
+        Literal["extractive", "llm"], typer.Option(help="What writes the summaries. llm needs --endpoint.")
+    ] = "extractive",
+    selector: Annotated[
+        Literal["lexical", "llm"], typer.Option(help="What picks the steps to send in full. llm needs --endpoint.")
+    ] = "lexical",
     encoder: agents.Encoder = agents.ENCODER,
     endpoint: agents.Url = None,
     endpoint_model: agents.EndpointModel = None,

@@ -14,20 +14,38 @@ def probe(
     limit: agents.Limit = None,
     target: Annotated[
         list[str] | None,
-        typer.Option(help="compress, recall, tool_call or one in the file. Repeat it.", show_default="all"),
+        typer.Option(
+            help="What to predict: tool_call, compress (can older steps be summarised?), recall (are they needed?) "
+            "or a label in the logs. It may be given several times.",
+            show_default="all",
+        ),
     ] = None,
     labels: agents.Labels = "rules",
     context: Annotated[
-        list[str] | None, typer.Option(help="Also read recent, retrieved or bank, which are slow. Repeat it.")
+        list[str] | None,
+        typer.Option(
+            help="Also probe a shortened history, which is slow: recent (the opening and the last two steps), "
+            "retrieved (those and similar older steps) or bank (recent, at five turns). It may be given several times."
+        ),
     ] = None,
     k: Annotated[
-        list[int] | None, typer.Option(min=1, help="Blocks to retrieve. Repeat to sweep.", show_default="5")
+        list[int] | None,
+        typer.Option(min=1, help="How many older steps to retrieve. Give it several times to sweep.", show_default="5"),
     ] = None,
     cap: Annotated[
         list[int] | None,
-        typer.Option(min=1, help="Tokens in a retrieved context. Repeat to sweep.", show_default="16384"),
+        typer.Option(
+            min=1, help="The most tokens in a retrieved history. Give it several times to sweep.", show_default="16384"
+        ),
     ] = None,
-    distillation: Annotated[float, typer.Option(min=0, max=1, help="The weight of the Full probe's scores.")] = 0.5,
+    distillation: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            max=1,
+            help="How far probes of the recent history learn from the whole history's, and not the labels.",
+        ),
+    ] = 0.5,
     encoder: agents.Encoder = agents.ENCODER,
     endpoint: agents.Url = None,
     endpoint_model: agents.EndpointModel = None,
@@ -42,7 +60,11 @@ def probe(
     n_ctx: options.NCtx = None,
     memory_gb: options.MemoryGb = None,
 ) -> None:
-    """Probe a model's state for an agent's next action."""
+    """Probe a model's state for an agent's next action.
+
+    The model reads each run up to each assistant message, and a linear probe of its state predicts something about
+    that message. It is scored on held-out tasks, beside controls that see only the history's length or its words.
+    """
     runs = None if trajectories is None else memory.read_trajectories(options.expanded(trajectories), limit)
     server = agents.endpoint(endpoint, endpoint_model, endpoint_tokens, {"--labels annotator": labels == "annotator"})
     contexts = [*(context or []), *["retrieved"] * bool(k or cap)]

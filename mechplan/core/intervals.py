@@ -133,30 +133,6 @@ class Intervals:
         bounds = np.where(has_no_width, opened[1:], (low, high))
         return Estimate.of(value, *np.clip(bounds, least, most))
 
-    def band(self, slices: Iterable[Float[np.ndarray, "cell example"]]) -> float:
-        """What a cell's `consistency` must exceed to stand out from noise, allowing for all the cells of a sweep.
-
-        `slices` are the sweep's changes, some cells at a time, as arrays (cell, example). The threshold is what the
-        best cell stays under in 97% of random flips of each group's sign.
-        """
-        random = np.random.default_rng(self._seed)
-        signs = random.choice(np.array([-1, 1], dtype=np.float32), (self._count, SIGN_FLIPS))
-        best = np.zeros(SIGN_FLIPS)
-        for values in slices:
-            totals = self._unit_totals(values).astype(np.float32)
-            totals = totals[totals.any(-1)]
-            for first in range(0, len(totals), FLIPPED_CELLS):
-                best = np.maximum(best, np.abs(totals[first : first + FLIPPED_CELLS] @ signs).max(0))
-        return float(np.quantile(best, 1 - FALSE_ALARMS, method="higher")) + 1e-4  # a tie doesn't clear it
-
-    def consistency(self, values: Values) -> Float[np.ndarray, "*cell"]:
-        """For each cell of `values`, how far its groups agree in size and sign. It rises with Student's |t|."""
-        return np.abs(self._unit_totals(values).sum(-1))
-
-    def _unit_totals(self, values: Values) -> ByGroup:
-        totals = self._totals(np.nan_to_num(values))
-        return np.nan_to_num(divide(totals, np.linalg.norm(totals, axis=-1, keepdims=True)))
-
     def _trials(self, shares: Values) -> Float[np.ndarray, "*cell"]:
         """After Korn and Graubard (1998). Single trials give their own number."""
         count = np.isfinite(shares).sum(-1)
@@ -194,6 +170,34 @@ class Intervals:
         totals = np.zeros((self._count, *values.shape[:-1]))
         np.add.at(totals, self._group, np.moveaxis(values, -1, 0))
         return np.moveaxis(totals, 0, -1)
+
+
+class SweepIntervals(Intervals):
+    """Also says which of a sweep's cells stand out from noise."""
+
+    def band(self, slices: Iterable[Float[np.ndarray, "cell example"]]) -> float:
+        """What a cell's `consistency` must exceed to stand out from noise, allowing for all the cells of a sweep.
+
+        `slices` are the sweep's changes, some cells at a time, as arrays (cell, example). The threshold is what the
+        best cell stays under in 97% of random flips of each group's sign.
+        """
+        random = np.random.default_rng(self._seed)
+        signs = random.choice(np.array([-1, 1], dtype=np.float32), (self._count, SIGN_FLIPS))
+        best = np.zeros(SIGN_FLIPS)
+        for values in slices:
+            totals = self._unit_totals(values).astype(np.float32)
+            totals = totals[totals.any(-1)]
+            for first in range(0, len(totals), FLIPPED_CELLS):
+                best = np.maximum(best, np.abs(totals[first : first + FLIPPED_CELLS] @ signs).max(0))
+        return float(np.quantile(best, 1 - FALSE_ALARMS, method="higher")) + 1e-4  # a tie doesn't clear it
+
+    def consistency(self, values: Values) -> Float[np.ndarray, "*cell"]:
+        """For each cell of `values`, how far its groups agree in size and sign. It rises with Student's |t|."""
+        return np.abs(self._unit_totals(values).sum(-1))
+
+    def _unit_totals(self, values: Values) -> ByGroup:
+        totals = self._totals(np.nan_to_num(values))
+        return np.nan_to_num(divide(totals, np.linalg.norm(totals, axis=-1, keepdims=True)))
 
 
 def is_binary(values: Values) -> Bool[np.ndarray, "*cell"]:

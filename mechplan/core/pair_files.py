@@ -97,6 +97,8 @@ class PairTable:
         elif not self._answers:
             parts.append("no column as answers")
         line = f"{self.table.name}: took {', '.join(parts)}."
+        if self.layout.taken["base"] == "clean":
+            line += ' The clean prompt is the one edited. To patch from it instead, rename "clean" to "donor".'
         if parsed := [role for role in roles if role in self._parsed]:
             line += f" If the lists are meant as text, use {renaming(self.layout.taken, parsed, '_text')}."
         return line

@@ -59,6 +59,7 @@ def decimals(estimate: Estimate, least: int = 2) -> int:
     """Enough to show two digits of a small figure, and to tell its bounds apart."""
     size = np.fmax.reduce(np.abs(estimate), axis=None, initial=0)
     width = np.fmax.reduce(np.subtract(estimate.high, estimate.low), axis=None, initial=0)
+    width *= width > 1e-4 * size  # less is float32's rounding
     needed = [digits - 1 - math.floor(math.log10(x)) for x, digits in ((size, 2), (width, 1)) if 0 < x < math.inf]
     return max([least, *(count for count in needed if count <= MOST_DECIMALS)])  # past that, it is rounding
 

@@ -61,7 +61,8 @@ class Run:
     def paired(cls, model: Any, pairs: Pairs, *, runtime: Runtime | None = None) -> tuple[Run, Run]:
         """Two runs of a `model`, under one `runtime`: on the bases of some `pairs`, and on their donors."""
         if not isinstance(pairs, Pairs):
-            raise InputError(f"Found {brief(pairs)} as the pairs. Give Pairs(...) or Pairs.read(path).")
+            found = "a DataFrame" if hasattr(pairs, "columns") else brief(pairs)
+            raise InputError(f"Found {found} as the pairs. Give Pairs(...), or Pairs.read of a path or a DataFrame.")
         base = cls(model, pairs.base, runtime=runtime)
         return base, base.on(pairs.donor)
 
@@ -265,10 +266,11 @@ class Run:
     ) -> Result:
         """A `Result` with the value of a `metric` for each example, under the edits of each cell of a grid.
 
-        `over` maps each axis's name to its values. `variant` is called with one value from each axis, in order. It
-        returns edits for this run, a whole run, or None for a cell that is not measured. With a `donor` run, effects
-        are scaled so that this run is 0 and the donor 1; without, they are changes in the metric. `title` is for the
-        figure. `out` is a folder to save in and resume from, and `seed` seeds the statistics.
+        `over` maps each axis's name to its values. `variant` is called with one value from each axis: by name if its
+        arguments are named after the axes, and otherwise in order. It returns edits for this run, a whole run, or None
+        for a cell that is not measured. With a `donor` run, effects are scaled so that this run is 0 and the donor 1;
+        without, they are changes in the metric. `title` is for the figure. `out` is a folder to save in and resume
+        from, and `seed` seeds the statistics.
 
         >>> def variant(layer):
         ...     return mp.patch(mp.mlp_out(layer, "source"), donor)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
@@ -13,7 +14,7 @@ import torch
 from jaxtyping import Float
 
 from mechplan.core.edits import Edit
-from mechplan.core.errors import InputError, brief
+from mechplan.core.errors import InputError, brief, warn
 from mechplan.core.groups import groups_of
 from mechplan.core.metrics import Metric, Sampling
 from mechplan.core.sites import resid
@@ -56,7 +57,8 @@ def sweep(
     known: Known = None,
 ) -> Result:
     axes = _axes(over)
-    cells = [_as_run(base, variant(*labels)) for labels in itertools.product(*axes.values())]
+    order = _order_of_arguments(variant, list(axes))
+    cells = [_as_run(base, variant(*(labels[i] for i in order))) for labels in itertools.product(*axes.values())]
     measured = np.array([run is not None for run in cells])
     ends = [base] if donor is None else [base, donor]
     runs = [*ends, *(run for run in cells if run is not None)]
@@ -141,6 +143,23 @@ def _axes(over: Mapping[str, Iterable[Any]]) -> dict[str, list[Any]]:
             f'and none is called "example": found {brief(over)}.'
         )
     return axes
+
+
+def _order_of_arguments(variant: Callable[..., Any], axes: list[str]) -> list[int]:
+    """The axis for each argument. Filling `f(layer, head)` in order from (head, layer) would mislabel every cell."""
+    try:
+        names = list(inspect.signature(variant).parameters)[: len(axes)]
+    except (TypeError, ValueError):  # some built-in functions have no signature
+        names = []
+    if set(names) == set(axes):
+        return [axes.index(name) for name in names]
+    if crossed := [(name, axis) for name, axis in zip(names, axes, strict=False) if name != axis and name in axes]:
+        name, axis = crossed[0]
+        warn(
+            f'The argument "{name}" of the sweep\'s function gets the axis "{axis}", since they are matched in order. '
+            "Put the axes in the arguments' order, or name every argument after its axis."
+        )
+    return list(range(len(axes)))
 
 
 def _as_run(base: Run, given: Any) -> Run | None:

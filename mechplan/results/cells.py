@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mechplan.core.errors import InputError
-from mechplan.core.intervals import Intervals, is_binary
+from mechplan.core.intervals import Intervals, SweepIntervals, is_binary
 from mechplan.core.stats import Estimate, divide, mean_ratio, nanmean
 from mechplan.results.values import Values
 
@@ -26,8 +26,8 @@ class Strongest(NamedTuple):
     clear: Bool[np.ndarray, "cell"]
 
 
-def intervals_of(result: Values) -> Intervals:
-    return Intervals(groups(result), result.provenance.get("seed", 0))
+def intervals_of(result: Values) -> SweepIntervals:
+    return SweepIntervals(groups(result), result.provenance.get("seed", 0))
 
 
 def effects(result: Values) -> Float[np.ndarray, "cell"]:
@@ -75,7 +75,7 @@ def clear_words(result: Values, mark: str, shown: Bool[np.ndarray, "*cell"]) -> 
     if count == 1 or not zero_is_no_effect(result):
         return ""
     if shown.any():
-        return f"{mark} marks an effect that is clear, allowing for all {count:,} cells."
+        return f"{mark} marks an effect that is clear, allowing for all {count:,} cells. That means steady, not large."
     return f"None of these effects is clear, allowing for all {count:,} cells."
 
 

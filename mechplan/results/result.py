@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -30,6 +31,7 @@ FORMAT_VERSION = 1
 FILE_NAME = "result.safetensors"
 SMALLEST_GAP = 1e-6
 PRINTED_CELLS = 8
+OTHER_PICTURES = (".eps", ".ps", ".jpg", ".jpeg", ".tif", ".tiff", ".gif", ".webp", ".html")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -161,6 +163,8 @@ class Result:
         if printing.is_picture(path):
             printing.save([drawing.figure(self)], path)
             return
+        if Path(path).suffix.lower() in OTHER_PICTURES:
+            warn(f"{path} gets the numbers, not a picture. For a figure, end the name in .pdf, .svg or .png.")
         arrays = {name: x.values for name in ("values", "base", "donor") if (x := getattr(self, name)) is not None}
         axes = [[name, self.values[name].values] for name in self.values.dims]
         write_tensors(_file(path), {**arrays, "axes": axes, "provenance": self.provenance}, FORMAT_VERSION)
@@ -183,15 +187,25 @@ class Result:
         digits = decimals(shown.figures, least=3)
         figures = dict(zip(("effect", "low", "high"), shown.figures, strict=True))
         texts = {name: [f"{x:z.{digits}f}" for x in column] for name, column in figures.items()}
-        marks = {" ": np.where(shown.clear, "*", "")} if shown.clear.any() else {}
+        count = math.prod(self.values.shape[:-1])
+        marks = {" ": np.where(shown.clear, "*", "")} if count > 1 and shown.clear.any() else {}
         rows = pd.DataFrame(shown.labels | texts | marks).to_string(index=False)
-        heading = f"{self.units}, {cells.counted(self)}; the largest:"
+        heading = f"{self.units}, {cells.counted(self)}{'; the largest' * (count > PRINTED_CELLS)}:"
         notes = [cells.clear_words(self, "*", shown.clear), cells.noise_words(self.provenance)]
         checked = views.console("", drawing.checked(self))
         return "\n".join(filter(None, [heading, rows, *notes, checked[1:]]))
 
     def _repr_png_(self) -> bytes:
         return still.png([*drawing.pictured(self), *drawing.checked(self)])
+
+    def _repr_html_(self) -> str:
+        return views.frame(drawing.blocks(self))
+
+    def _ipython_display_(self) -> None:
+        """Without this, a notebook would keep the HTML too, with its 2 MB of plotly."""
+        from IPython.display import display
+
+        display({"image/png": self._repr_png_(), "text/plain": repr(self)}, raw=True)
 
 
 def check_contrast(

@@ -28,7 +28,7 @@ def label(value: Any) -> Any:
 
 def literal(words: str) -> str:
     """Users' text for matplotlib, which would read mathematics between dollar signs."""
-    return words.replace("$", r"\$")
+    return words.encode(errors="replace").decode().replace("$", r"\$")
 
 
 def figure(plot: go.Figure, title: str = "", x_title: str = "", y_title: str = "", height: int = 380) -> Block:
@@ -135,7 +135,7 @@ def heatmap(
     """
     largest = float(np.nanmax(values, initial=0)) or 1
     scale = {"colorscale": "RdBu", "zmid": 0} if signed else {"colorscale": "Blues", "zmin": 0, "zmax": largest}
-    xs, ys = ([label(value) for value in np.asarray(axis).tolist()] for axis in (columns, rows))
+    xs, ys = (_categories(np.asarray(axis).tolist()) for axis in (columns, rows))
     grid = go.Heatmap(
         z=np.asarray(values, dtype=float).tolist(),
         x=xs,
@@ -175,6 +175,12 @@ def token_map(
             hovertemplate="%{customdata}<extra></extra>",
         )
     )
+
+
+def _categories(values: Sequence[Any]) -> list[Any]:
+    """Fractions are cut to four digits, unless two would then be one."""
+    short = [float(f"{value:.4g}") if isinstance(value, float) and value % 1 else label(value) for value in values]
+    return short if len(set(short)) == len(short) else [label(value) for value in values]
 
 
 def _ticks(values: Sequence[Any]) -> dict[str, Any]:

@@ -71,7 +71,7 @@ def _html(block: Block, number: int) -> str:
         return _table(block)
     words = html.escape(block["text"])
     if kind == "lead":
-        first, *rest = re.split(r"(?<=\.) (?=[A-Z\d])", words, maxsplit=1)
+        first, *rest = re.split(r"(?<=\.) ", words, maxsplit=1)
         return f'<p class="lead"><strong>{first}</strong> {"".join(rest)}</p>'
     return f"<h2>{words}</h2>" if kind == "heading" else f"<p>{words}</p>"
 

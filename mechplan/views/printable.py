@@ -17,6 +17,8 @@ _KNOWN = {
     "bar": f"{_ANY} {_ERRORS} orientation marker.color marker.pattern alignmentgroup offsetgroup textposition",
     "heatmap": f"{_ANY} z colorscale zmin zmax zmid coloraxis colorbar showscale xgap ygap text texttemplate",
 }
+_COLOURED = ("line", "marker", "fillcolor", "colorscale", "error_x", "error_y")
+_BY_HUE = re.compile(r"hs[lv]a?\(")
 _DATE = re.compile(r"\d{4}-\d\d(-\d\d.*)?")
 
 
@@ -43,6 +45,7 @@ def _of_trace(trace: Spec) -> Iterator[str]:
         "colours by value": not isinstance(colours, str) and not (kind == "bar" and _all_text(colours)),
         "text from a template": "texttemplate" in trace and (trace["texttemplate"] != "%{text}" or "text" not in trace),
         "a label twice on one axis": any(len(set(map(str, axes[x]))) < len(axes[x]) for x in distinct),
+        "colours in HSL or HSV": bool(_BY_HUE.search(str([trace.get(part) for part in _COLOURED]))),
         "dates": any(values and all(_DATE.fullmatch(str(x)) for x in values) for values in axes.values()),
     }
     yield from (name for name, is_so in faults.items() if is_so)
@@ -54,6 +57,8 @@ def _all_text(values: Any) -> bool:
 
 def _of_layout(figure: Spec) -> Iterator[str]:
     layout = figure["layout"]
+    if _BY_HUE.search(str([layout.get(part) for part in ("colorway", "coloraxis")])):
+        yield "colours in HSL or HSV"
     bars = [(trace.get("xaxis"), trace.get("yaxis")) for trace in figure["data"] if trace.get("type") == "bar"]
     if len(set(bars)) < len(bars) and layout.get("barmode", "group") != "group":
         yield "stacked bars"

@@ -54,7 +54,7 @@ def _written(block: Block) -> Any:
     from matplotlib.figure import Figure
 
     style: dict[str, Any]
-    if block.get("console"):
+    if block["kind"] == "table" and not block["fold"]:
         lines = table_text(block).splitlines()
         style = {"family": "monospace", "fontsize": min(8, 810 / max(map(len, lines)))}
     elif "text" in block:

@@ -19,6 +19,7 @@ from mechplan.views.figures import COLOURS, literal
 Spec = Mapping[str, Any]
 
 MOST_TICKS = 40
+CHARACTERS_TO_THE_INCH = 13
 TITLE_CHARACTERS = 85
 POINTS = 0.72  # to a pixel
 _DASHES = {"solid": "-", "dash": "--"}
@@ -46,9 +47,8 @@ def draw(figure: Spec, axes: Sequence[Any]) -> None:
         axes[0].set_title(title, pad=14 if any(note.get("yref") == "paper" for note in notes) else 6)
     for image, scale in {id(scale): (image, scale) for panel in drawn for image, scale in panel.images}.values():
         own = [panel.ax for panel in drawn if any(scale is other for _, other in panel.images)]
-        own[0].figure.colorbar(
-            image, ax=own, label=_title(scale.get("colorbar", {})), shrink=1 if len(own) == 1 else 0.6
-        )
+        words = textwrap.fill(_title(scale.get("colorbar", {})), max(20, _room(own[0], "y")))
+        own[0].figure.colorbar(image, ax=own, label=words, shrink=1 if len(own) == 1 else 0.6)
 
 
 def _panel_title(notes: Sequence[Spec], across: Sequence[float], up: Sequence[float]) -> str:
@@ -69,6 +69,12 @@ def _pair(trace: Spec) -> tuple[str, str]:
 
 def _axis(figure: Spec, name: str) -> Spec:
     return figure["layout"].get(f"{name[0]}axis{name[1:]}", {})
+
+
+def _room(ax: Any, letter: str) -> int:
+    """About how many characters fit along one of a panel's axes."""
+    pixels = ax.bbox.width if letter == "x" else ax.bbox.height
+    return max(1, int(CHARACTERS_TO_THE_INCH * pixels / ax.figure.dpi))
 
 
 def _text(words: Any) -> str:
@@ -129,8 +135,12 @@ class _Scale:
 
     def _name_ticks(self, axis: Any, letter: str) -> None:
         step = math.ceil(len(self.categories) / (MOST_TICKS if letter == "x" else 5 * axis.figure.get_figheight()))
-        names = [_text(name) for name in self.categories][::step]
-        crowded = letter == "x" and len(names) * max(map(len, names)) > 70
+        names = [_text(name) for name in self.categories]
+        room = _room(axis.axes, letter)
+        if letter == "x" and all(name.isdigit() for name in names):  # a reader can count between numbers
+            step = max(step, math.ceil(len(names) * (max(map(len, names)) + 1) / room))
+        names = names[::step]
+        crowded = letter == "x" and len(names) * max(map(len, names)) > room
         slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
         axis.set_ticks(range(0, len(self.categories), step), names, **slant)
 
@@ -213,7 +223,7 @@ class _Panel:
             y = y + shift
             self.ax.barh(y, x, thickness, **style)
             self.ax.axvline(0, color="#999999", linewidth=0.6)
-            self.ax.margins(y=0.4 / len(y))
+            self.ax.margins(y=0.4 / max(1, len(y)))
         else:
             x = x + shift
             self.ax.bar(x, y, thickness, **style)

@@ -75,9 +75,13 @@ def test_a_renamed_column_comes_before_a_guess(read_csv):
     assert held(read_csv(frame, rename=rename)) == IDS
 
 
-@pytest.mark.parametrize("rename", [{"clean": "donor", "corrupted": "base"}, {"corrupted": "base"}])
-def test_an_answer_follows_its_prompt_to_the_other_side(rename, read_csv):
-    assert held(read_csv(named(IDS, "corrupted clean incorrect_idx correct_idx"), rename=rename)) == IDS
+@pytest.mark.parametrize("rename", [{"clean": "donor", "corrupted": "base"}, {"corrupted": "base"}, {"clean": "donor"}])
+def test_an_answer_follows_its_prompt_to_the_other_side(rename, read_csv, capsys):
+    frame = named(IDS, "corrupted clean incorrect_idx correct_idx")
+    assert held(read_csv(frame, rename=rename)) == IDS
+    assert "The clean prompt is the one edited" not in capsys.readouterr().err
+    read_csv(frame)
+    assert "The clean prompt is the one edited" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("column", ["label", "correct_idx"])

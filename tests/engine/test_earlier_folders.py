@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -35,7 +34,7 @@ def test_a_version_2_folder_resumes(writer):
     assert pieces and saved(released.OUT) == pieces
 
 
-@pytest.mark.skipif(version("transformer-lens") < "4", reason="written under 4, whose sample of the weights differs")
+@pytest.mark.usefixtures("resumable")
 @pytest.mark.parametrize("case", ["one-piece", "attribution-patching"])
 def test_a_released_folder_is_spot_checked_and_then_gains_the_full_identity(case, writer):
     shutil.unpack_archive(FIXTURES / "released" / "0.1.0" / f"{case}.zip")

@@ -89,3 +89,21 @@ def test_cells_finish_all_along_a_sweep_of_several_stages(kind, tiny_model, monk
     np.testing.assert_allclose(sweep().values, expected, atol=1e-4)
     stretches = [stretch.count("run") for stretch in " ".join(log).split("record")]
     assert max(stretches) < sum(stretches) / 4
+
+
+def test_a_sweeps_axes_go_to_the_arguments_of_their_names(run_with):
+    def zeroed(layer, head):
+        return mp.patch(mp.head(layer, head), 0)
+
+    run, norm = run_with(), mp.Metric(lambda x: x.norm(), LAST)
+    result = run.sweep(zeroed, {"head": [0, 1], "layer": [0, 1]}, norm)
+    ours, crossed = (run.edit(zeroed(*cell)).measure(norm).values for cell in [(0, 1), (1, 0)])
+    np.testing.assert_allclose(result.values.sel(layer=0, head=1), ours, rtol=1e-5)
+    assert not np.allclose(ours, crossed, rtol=1e-4)
+    with pytest.warns(mp.MechplanWarning, match='argument "head" .* gets the axis "layer"'):
+        run.sweep(lambda one, head: zeroed(one, head), {"head": [0], "layer": [1]}, norm)
+
+
+def test_a_hook_given_as_an_edits_function_is_told_where_it_goes(run_with):
+    with pytest.raises(mp.InputError, match=r"takes \(x, hook\).*run.edit\(\(name, hook_fn\)\)"):
+        run_with().edit(mp.Edit(mp.resid(0), lambda x, hook: x))[LAST]

@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tiny
 
 import mechplan as mp
 from mechplan.methods.handoff.heads import random_heads
+from mechplan.toolkit import Estimate, Handoff, HandoffReport
 
 HEADS = [(0, 1), (1, 2)]
 
@@ -39,6 +42,16 @@ def test_a_target_before_the_source_gets_no_handoff(tiny_model):
     report = mp.find_handoff(model, pairs, metric=toward_the_donor(model, pairs), force=True)
     assert report.verdict == "no handoff" and report.target_effect == [0, 0, 0]
     assert report.source_effect[0] == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(("last", "is_said"), [(0.5, True), (0.0, False)])
+def test_a_move_in_the_last_layer_is_named_as_unseen(last, is_said):
+    curves = np.array([[1, 1, last], [0, 0, 0]])[..., None] + np.linspace(-0.01, 0.01, 12)
+    axes = {"position": ["source", "target"], "layer": range(3), "example": range(12)}
+    results = {"residual": mp.Result.from_arrays(curves, axes, np.zeros(12), np.ones(12))}
+    search = SimpleNamespace(either_sign=False)
+    found = Handoff(search, Estimate(1, 1, 1), verdict="no handoff", source_matters=True, results=results)
+    assert ("entering the last layer" in HandoffReport(found).finding()) == is_said
 
 
 def test_a_metric_that_reads_another_run_works_on_held_out_pairs(tiny_model):

@@ -108,7 +108,7 @@ def test_a_version_2_bundle_loads_with_its_date(tiny_model, monkeypatch):
 
 
 @pytest.fixture
-def saved(case, tmp_path, monkeypatch):
+def saved(case, tmp_path, monkeypatch, resumable):
     """The case's function. Its folder, as version 0.1.0 left it, is "saved"."""
     monkeypatch.chdir(tmp_path)
     with zipfile.ZipFile(released_chat.ARCHIVES / f"{case}.zip") as packed:

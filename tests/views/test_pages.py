@@ -1,4 +1,5 @@
 import io
+from unittest import mock
 
 import browser
 import numpy as np
@@ -51,6 +52,13 @@ def test_markup_in_coloured_text_stays_text(tmp_path):
         assert page.locator("main img, main b").count() == 0
 
 
+def displayed(thing):
+    """The forms that a notebook keeps."""
+    with mock.patch("IPython.display.display") as published:
+        forms, _ = DisplayFormatter().format(thing)
+    return forms or published.call_args.args[0]
+
+
 def marked_up():
     axes = {"layer": [0, 1], "position": ["<b>source</b>", "$x^$ 目标"], "example": ["1", "2"]}
     return mp.Result.from_arrays(np.arange(8.0).reshape(2, 2, 2), axes, provenance={"title": MARKUP * 3})
@@ -58,12 +66,25 @@ def marked_up():
 
 def test_a_notebook_gets_a_small_picture_of_a_result_and_a_page_of_a_report(folder):
     cube = mp.Result.from_arrays(np.ones((2, 2, 2, 2)), dict.fromkeys(["a", "b", "c", "example"], range(2)))
-    for shown in (marked_up(), cube, mp.Circuit(heads=[(0, 1)]), mp.Report.load(folder), mp.Report("", ["Words."])):
-        forms, _ = DisplayFormatter().format(shown)
+    unmeasured = mp.Result.from_arrays(np.full(2, np.nan), {"example": range(2)})
+    reports = [mp.Report.load(folder), mp.Report("", ["Words \ud800."])]
+    for shown in (marked_up(), cube, unmeasured, mp.Circuit(heads=[(0, 1)]), *reports):
+        forms = displayed(shown)
         assert ("text/html" in forms) == isinstance(shown, mp.Report)
         picture = shown._repr_png_()
         assert "image/png" in forms and len(picture) < 250_000
         assert imread(io.BytesIO(picture))[..., :3].min() < 0.5
+    assert marked_up()._repr_html_().startswith("<div><iframe")
+
+
+def test_a_reports_picture_has_its_tables_and_no_heading_without_its_figure():
+    def height(*parts):
+        return imread(io.BytesIO(mp.Report("A title", parts)._repr_png_())).shape[0]
+
+    three = [marked_up()] * 3
+    assert height(views.table(["a"], [[1]])) > height(views.table(["a"], [[1]], fold="More")) == height()
+    assert height(*three, views.heading("Last"), "Words.", marked_up()) == height(*three)
+    assert height(*three, views.heading("Last"), "Words.") > height(*three)
 
 
 @pytest.mark.slow

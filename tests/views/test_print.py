@@ -110,6 +110,7 @@ def test_a_figure_that_cannot_be_printed_is_named(tmp_path):
         go.Figure(go.Heatmap(z=[[1, 2]], reversescale=True)),
         go.Figure(go.Scatter(y=[1, 2], x0=5, dx=2)),
         go.Figure(go.Scatter(y=[1, 2], line_shape="hv")),
+        go.Figure(go.Scatter(y=[1, 2], line_color="hsl(120, 50%, 50%)")),
         go.Figure(go.Scatter(y=[1, 2], error_y={"type": "constant", "value": 1})),
     ],
 )
@@ -184,3 +185,20 @@ def test_results_that_do_not_match_are_refused_or_warned_of(tiny_model):
     assert (ours - theirs).provenance["prompts"] == ours.provenance["prompts"] == theirs.provenance["prompts"]
     with pytest.warns(mp.MechplanWarning, match="different prompts"):
         ours - others
+
+
+def test_a_small_panels_labels_are_short_and_apart():
+    labels = {"factor": np.linspace(0, 1, 4), "head": range(16), "example": range(2)}
+    units = {"units": "change in donor_answer - base_answer, which is long"}
+    figure = Figure((7, 3), layout="constrained")
+    ax = mp.Result.from_arrays(np.ones((4, 16, 2)), labels, provenance=units).plot(figure.subplots(1, 2)[0])
+    figure.draw_without_rendering()
+    assert [tick.get_text() for tick in ax.get_yticklabels()] == ["0.0", "0.3333", "0.6667", "1.0"]
+    boxes = [tick.get_window_extent() for tick in ax.get_xticklabels()]
+    assert all(left.x1 + 2 < right.x0 for left, right in zip(boxes, boxes[1:], strict=False))
+    assert figure.axes[-1].yaxis.label.get_window_extent().height < figure.bbox.height
+
+
+def test_another_pictures_name_gets_the_numbers_and_a_warning(tmp_path):
+    with pytest.warns(mp.MechplanWarning, match="not a picture"):
+        result().save(tmp_path / "heads.eps")

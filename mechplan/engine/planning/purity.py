@@ -5,6 +5,7 @@ The engine calls a function as often as it likes, and compares runs that should 
 
 from __future__ import annotations
 
+import inspect
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +30,7 @@ def check_pure(edit: Edit, where: str, arguments: Sequence[Tensor]) -> None:
     known = id(edit.fn) in _PURE
     if edit.is_built_in or id(edit) in _PURE or (known and len(arguments) == 1):
         return
+    _check_arguments(edit, len(arguments), where)
     before = Generators(arguments[0].device)
     try:
         first = _tried(edit, arguments)
@@ -48,6 +50,20 @@ def check_pure(edit: Edit, where: str, arguments: Sequence[Tensor]) -> None:
     if not draws:
         with suppress(TypeError):  # some functions can't be referred to weakly
             _PURE[id(edit.fn)] = edit.fn
+
+
+def _check_arguments(edit: Edit, count: int, where: str) -> None:
+    if not inspect.isfunction(edit.fn):
+        return
+    signature = inspect.signature(edit.fn, follow_wrapped=False)
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        raise InputError(
+            f'{where}: the function of the edit at "{edit.site.hook}" takes {signature}, and gets the slice and '
+            f"{count - 1} source(s). Pass each source after it, as in Edit(site, fn, donor). "
+            "A TransformerLens hook goes in as run.edit((name, hook_fn))."
+        ) from None
 
 
 @contextmanager

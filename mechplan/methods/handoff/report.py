@@ -11,7 +11,7 @@ import numpy as np
 from mechplan import views
 from mechplan.core.stats import Estimate, with_intervals
 from mechplan.methods.handoff.search import SPANS
-from mechplan.methods.handoff.steps import Handoff
+from mechplan.methods.handoff.steps import SIZEABLE, Handoff
 from mechplan.methods.patching import head_names
 from mechplan.methods.prompt_parts import attention_parts, pairs_table
 from mechplan.methods.task import MAY_BE_NOISE, first_pair_table, unclear_words
@@ -77,11 +77,21 @@ class HandoffReport:
             return (
                 "No handoff: the target doesn't clearly take over from the source. "
                 f"Patching the target reaches at most {target.at(target.value.argmax())} of the effect, "
-                f"against {source.at(source.value.argmax())} at the source."
+                f"against {source.at(source.value.argmax())} at the source.{self._late_words()}"
             )
         return (
-            f"Handoff at layer {layer}: the information has moved from the source token to the target. "
+            f"Handoff at layer {layer}: the target token now carries information that came from the source. "
             f"Patching the target there gives {target.at(layer)} of the effect, and the source {source.at(layer)}."
+        )
+
+    def _late_words(self) -> str:
+        """The curves end at the last layer's input, so they can't show a move that its own heads make."""
+        source = self._curves["source"]
+        if not source.low[-1] >= SIZEABLE:
+            return ""
+        return (
+            f" The source still gives {source.at(-1)} on entering the last layer, whose heads may read it directly. "
+            'To see which, patch the heads at the target: patch_heads(model, pairs, position="target").'
         )
 
     def heads_finding(self) -> str:

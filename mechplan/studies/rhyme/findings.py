@@ -63,7 +63,7 @@ def _verdict(found: Handoff, figures: Mapping[str, Any]) -> str:
         start = "No handoff: the rhyme doesn't clearly move to the newline. Patching the newline at its best layer"
     else:
         word, newline = (rate.at((i, found.layer)) for i in range(len(SPANS)))
-        start = f"Handoff at layer {found.layer}: the rhyme has moved to the newline. Patching the newline there"
+        start = f"Handoff at layer {found.layer}: the newline now carries the rhyme. Patching the newline there"
     return (
         f"{start} gives the donor's rhyme in {newline} of lines, against {word} for patching line one's last word "
         f"and {figures['donor_rhyme_rate']} unedited."

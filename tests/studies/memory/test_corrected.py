@@ -25,7 +25,7 @@ CASES = {
 
 
 @pytest.fixture
-def folder(case, tmp_path, monkeypatch):
+def folder(case, tmp_path, monkeypatch, resumable):
     monkeypatch.chdir(tmp_path)
     for archive in (released.SETS / "0.1.0" / "inputs.zip", CASES[case][0]):
         with zipfile.ZipFile(archive) as packed:

@@ -212,3 +212,10 @@ def test_a_real_model_holds_the_next_action(smollm, data, full):
     _, report = study_preaction(smollm, runs, limit=50, targets=["tool_call"], cache=full)
     found = report.targets["tool_call"]
     assert found["auroc"] >= found["metadata_auroc"] + 0.05 and abs(found["shuffled_auroc"] - 0.5) < 0.08
+
+
+def test_a_perfect_probe_allows_for_a_task_that_it_would_fail():
+    (inputs, labels), tasks = planted(50), [str(i // 30) for i in range(600)]
+    parts = splits(tasks, 0)
+    auroc = measure([fit_split(inputs, labels, part, 0) for part in parts], labels, parts, tasks, 0).auroc("probe")
+    assert auroc.value == auroc.high == 1 and 0.6 < auroc.low < 0.9

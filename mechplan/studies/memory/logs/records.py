@@ -30,7 +30,7 @@ KNOWN = (
     "These are read: OpenAI chat and Responses, Anthropic, Bedrock Converse, Gemini, Ollama, ShareGPT, Codex, "
     "Claude Code, SWE-agent, mini-swe-agent, tau-bench, tau2-bench, Inspect and ATIF. To convert any other, write "
     'a line of JSON for each run: {"task_id": "1", "messages": [{"role": "user", "content": "Hi"}, '
-    '{"role": "assistant", "content": "Hello"}]}.'
+    '{"role": "assistant", "content": "Hello"}]}. Tool calls and their results are as in OpenAI chat.'
 )
 RELEASED_PARTS = (
     *("text", "tool_use", "tool_result", "thinking", "redacted_thinking"),

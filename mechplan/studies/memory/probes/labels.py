@@ -86,7 +86,10 @@ def _known(name: str, source: Source, in_file: Sequence[str]) -> tuple[Rule, str
     if name == "tool_call" or (name in RULES and source == "rules"):
         return RULES[name], "recorded action" if name == "tool_call" else "rule-derived"
     known = dict.fromkeys([*(["tool_call"] if source == "file" else RULES), *in_file])
-    raise InputError(f"There are no labels for the target {brief(name)}. Choose among {', '.join(known)}.")
+    raise InputError(
+        f"There are no labels for the target {brief(name)}. Choose among {', '.join(known)}, or put "
+        '"labels": {"NAME": true} or false on each assistant message that is to be scored.'
+    )
 
 
 def label(points: Sequence[DecisionPoint], name: str, rule: Rule, source: str, progress: bool = True) -> Labels:

@@ -14,7 +14,7 @@ from mechplan.studies.memory.probes.contexts import Context
 from mechplan.studies.memory.probes.features import POOLINGS
 from mechplan.studies.memory.probes.fitting import Column, Head, Matrix, Split, distil, fit_head, has_both
 from mechplan.studies.memory.probes.scores import MEASURES, Paired, Tested, agreement, estimate, sign_flip
-from mechplan.toolkit import Estimate
+from mechplan.toolkit import Estimate, Intervals
 
 SHUFFLES = 10
 VOCABULARY = 2000
@@ -125,12 +125,18 @@ def measure(
     weights = np.array([*mixes.values(), *contrasts]).T
     found = estimate(tested, tasks, lambda measures: measures @ weights, seed)
     by_split = np.array([one.measures(np.ones(len(tasks)))[0] for one in tested]) @ weights
-    figures = {name: {what: found.at((m, i)) for m, what in enumerate(MEASURES)} for i, name in enumerate(mixes)}
-    differences = {pair: (found.at((0, i)), sign_flip(by_split[:, i])) for i, pair in enumerate(pairs, len(mixes))}
+    # Where every resample agrees, as for a perfect probe, these allow for a task unlike those that were tested.
+    shares, gaps = (Intervals(_tested_tasks(usable, tasks)).within(found, least, 1) for least in (0, -1))
+    figures = {name: {what: shares.at((m, i)) for m, what in enumerate(MEASURES)} for i, name in enumerate(mixes)}
+    differences = {pair: (gaps.at((0, i)), sign_flip(by_split[:, i])) for i, pair in enumerate(pairs, len(mixes))}
     shorter = [name for name in mixes if name.split()[0] in SHORTER]
     return Measured(
         figures, differences, len(usable), {name: _agreement(usable, name, tasks, seed) for name in shorter}
     )
+
+
+def _tested_tasks(usable: Sequence[tuple[dict[str, Any], Split]], tasks: Sequence[str]) -> list[str]:
+    return [tasks[row] for _, part in usable for row in part.test]
 
 
 def _agreement(

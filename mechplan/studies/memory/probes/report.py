@@ -17,6 +17,7 @@ from mechplan.studies.memory.probes.scores import MEASURES
 from mechplan.toolkit import Estimate, curves, heading, table, with_intervals
 
 LISTED_POINTS = 20
+CEILING = 0.99
 DRAWN = ("metadata", "tfidf")
 WORDS = {
     "probe": "probe (layer chosen on validation)",
@@ -91,15 +92,25 @@ def _curve(measured: Measured, pooling: str, study: Preaction) -> Estimate:
 def finding(study: Preaction) -> str:
     clear = [name for name, target in study.targets.items() if len(target.measured.beaten()) == len(CONTROLS)]
     opening = f"The state predicts {_listed(clear, 'and') or 'no target'} clearly better than every control."
-    words = [_verdict(name, target.measured) for name, target in study.targets.items()]
+    measured_first = sorted(study.targets.items(), key=lambda named: not named[1].measured.splits)
+    words = [_verdict(name, target) for name, target in measured_first]
     return " ".join([opening, *words] + [SYNTHETIC] * any(run.synthetic for run in study.runs))
 
 
-def _verdict(name: str, measured: Measured) -> str:
+def _verdict(name: str, target: Target) -> str:
+    measured = target.measured
     if not measured.splits:
-        return f"{name}: not measured, as no split has both classes in its training and its test tasks."
-    others = _listed([control for control in CONTROLS if control not in measured.beaten()], "or")
-    claim = f"a null result, as it is not clearly above {others}" if others else "above every control"
+        values = target.labels.values
+        return (
+            f"{name}: not measured, as no split has both classes in its training and its test tasks "
+            f"({np.nansum(values):.0f} of {np.isfinite(values).sum()} scored points are positive)."
+        )
+    unbeaten = [control for control in CONTROLS if control not in measured.beaten()]
+    claim = (
+        f"a null result, as it is not clearly above {_listed(unbeaten, 'or')}" if unbeaten else "above every control"
+    )
+    if any(measured.auroc(control).value >= CEILING for control in unbeaten):
+        claim += ". A control is nearly perfect, so these runs leave the probe no room to beat it"
     return f"{name}: AUROC {measured.auroc('probe')}, {claim}."
 
 
@@ -118,7 +129,7 @@ def parts(study: Preaction) -> Iterator[Any]:
     yield table(["Test AUROC", *study.targets], rows, console=True)
     points = study.points
     counts = [len(study.runs), len(set(points.tasks)), len(points.points), points.past_context, len(points.chains)]
-    header = ["Runs", "tasks", "decision points", f"more past the context of {study.context}", "passes"]
+    header = ["Runs", "tasks", "decision points", f"left out (over {study.context:,} tokens)", "passes"]
     yield table(header, [counts], console=True)
     yield METHOD
     for name, target in study.targets.items():
@@ -135,14 +146,18 @@ def _example(study: Preaction, index: int) -> list[Any]:
     return [f"task {point.run.task}, turn {point.turn + 1}", *texts, *labels]
 
 
+def _chosen(chosen: dict[str, Any]) -> str:
+    return f"layer {chosen['layer']} ({'last token' if chosen['pooling'] == 'last' else 'mean'})"
+
+
 def _target_parts(name: str, target: Target, study: Preaction) -> Iterator[Any]:
     measured = target.measured
     values = target.labels.values
     yield heading(f"{name} ({target.labels.source})")
-    chosen = ", ".join(f"{piece['chosen']['pooling']} {piece['chosen']['layer']}" for piece in target.pieces)
+    chosen = ", ".join(_chosen(piece["chosen"]) for piece in target.pieces)
     yield (
         f"{np.isfinite(values).sum()} of {len(values)} points are scored, and {np.nansum(values):.0f} are positive. "
-        f"{measured.splits} of the splits could be measured. Chosen poolings and layers: {chosen or 'none'}."
+        f"{measured.splits} of the splits could be measured. The splits chose: {chosen or 'nothing'}."
     )
     if not measured.splits:
         return
