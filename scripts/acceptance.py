@@ -1,16 +1,28 @@
-"""Every check at its full size, then the benchmark. This takes hours on two cores.
+"""Every check at its full size, then the benchmark. This takes one to two hours on two cores, and 16 GB of memory.
 
 Arguments go to pytest, and then the benchmark is left out: python scripts/acceptance.py tests/studies/rhyme
 """
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+def python(*arguments: str, **variables: str) -> int:
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=os.environ | variables).returncode
+
+
+def tests(*arguments: str) -> int:
+    """Two workers with one thread each finish sooner than one with two."""
+    return python("-m", "pytest", "--slow", "--full", "-rPfE", "-n2", "--dist=worksteal", *arguments, **ONE_THREAD)
+
 
 if __name__ == "__main__":
-    commands = [["-m", "pytest", "--slow", "--full", "-rP", *sys.argv[1:]]]
+    codes = [tests(*sys.argv[1:])]
     if not sys.argv[1:]:
-        commands += [[*commands[0], "tests/gpu"], ["scripts/benchmark.py"]]
-    sys.exit(max([subprocess.run([sys.executable, *command], cwd=ROOT).returncode != 0 for command in commands]))
+        codes += [tests("tests/gpu"), python("scripts/benchmark.py")]
+    sys.exit(any(codes))

@@ -12,22 +12,24 @@ export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 ruff check .
 ruff format --check .
 lint-imports --no-logo >/dev/null || lint-imports --no-logo
-mypy
+mypy &
+types=$!
 
 if [[ " $* " == *" --slow "* ]]; then
     # Trained first, or both workers would train the same one.
     printf '%s\n' reasoner reasoner-inert rhyme-handoff rhyme-direct |
         TQDM_DISABLE=1 xargs -n 1 -P 2 python -c 'import sys, mechplan.organisms as o; o.folder(sys.argv[1])'
 fi
+wait "$types"
 
 echo "The lowest versions: Colab's, with TransformerLens 3.9"
 lowest="$PWD/.venv/lowest/site-packages"
 # This installs nothing. It fails unless those versions are the ones that Python finds.
 PYTHONPATH="$lowest" pip install --quiet --dry-run --no-index --no-deps --disable-pip-version-check -r lowest.txt
 # The newer huggingface_hub announces a pytest plugin, which the older one lacks.
+# Of the slow tests, only the notebooks and those of a HookedTransformer run here.
 PYTHONPATH="$lowest" pytest -q -n 2 --dist worksteal -p no:huggingface_hub \
-    tests/test_notebooks.py tests/engine tests/core/test_chat.py tests/methods/test_{patching,paths,attribution,edges,probes}.py \
-    --ignore tests/engine/test_cluster.py --deselect tests/engine/test_noise.py::test_on_gpt2_in_bfloat16 "$@"
+    -k "not slow or test_notebooks or hooked or folded_weights" "$@"
 
 echo "The pretend GPU"
 pytest -q -n 2 --dist worksteal tests/gpu "$@"

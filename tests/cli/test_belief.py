@@ -64,6 +64,8 @@ def test_the_organisms_planted_bad_moves_have_a_larger_gap(full, tmp_path):
     assert found["intervals"]["gap_by_move"]["bad_minus_optimal"][0] > found["gap_by_move"]["optimal"]
     assert found["action_accuracy"]["post"]["planner_one_hot"] >= 0.99
     assert found["decoded"]["post"]["probes"]["whole_state"] > 0.8 > 0.1 > found["decoded"]["post"]["blind"]["position"]
+    for kind in ("probes", "blind"):
+        assert all(0 <= low < high <= 1 for low, high in found["intervals"]["decoded"]["post"][kind].values())
     for scores in found["reported"]["post"].values():
         assert scores["all"]["accuracy"] > 0.97 > scores["all"]["commonest"]
     assert found["says_blocked"]["post"]["wall hit"] > 0.9 > 0.1 > found["says_blocked"]["post"]["optimal"]

@@ -147,8 +147,8 @@ class HandoffReport:
     def _last_token_note(self) -> Iterator[str]:
         if all(one.spans["target"][-1] == len(one.tokens) - 1 for one in self.found.search.base.examples):
             yield (
-                "The target is the prompt's last token. Where that is also the position that is scored, some handoff "
-                "must happen: the finding is then its layer and its heads."
+                "The target is the prompt's last token. Where that is also the position that is scored, the "
+                "information must reach it somewhere, so what matters is the layer and the heads."
             )
 
     def choice_parts(self) -> Iterator[Any]:

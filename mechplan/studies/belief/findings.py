@@ -108,7 +108,8 @@ class Findings:
         probes, blind = (stage.decoded[name]["belief_in_truth"] for name in ("probes", "blind"))
         # Holding a state out makes its classes rarer in training, so an even belief can be the harder one to beat.
         even = 1 / len(set(stage.visits.state))
-        return _each(self.by_state.mean, {**stage.decoded, "gain": probes - (blind if nanmean(blind) > even else even)})
+        gain = self.by_state.mean(probes - (blind if nanmean(blind) > even else even))
+        return {**_each(self.by_state.rate, stage.decoded), "gain": self.by_state.within(gain, -1, 1)}
 
     def _reported(self) -> dict[str, Any]:
         if self.asked is None:

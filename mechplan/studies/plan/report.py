@@ -60,9 +60,9 @@ def _opening(found: Findings) -> str:
     if found.verdict == "too few goals":
         return "Too few goals: on these items, even a perfect reading would not beat its control. Give more."
     if found.verdict == "no plan":
-        return "No plan: the later word can't clearly be read before its lead."
+        return "No plan: the later word can't clearly be decoded in advance."
     if found.verdict == "plan used":
-        return "Plan used: the model holds the later word before its lead, and the lead depends on its direction."
+        return "Plan used: the model represents a later word in advance, and that sways the word before it."
     clear = {"steering": steers(found.figures), "removing": is_needed(found.figures)}
     unclear = " or ".join(name for name, is_so in clear.items() if not is_so)
     return f"Plan held, not used: the later word can be read, but {unclear} it has no clear and sizeable effect here."
@@ -91,6 +91,7 @@ def parts(found: Findings) -> Iterator[Any]:
     rows += [(f'recall of "{lead}"', recall) for lead, recall in task["recall"].items()]
     rows.append(("the goal's first token follows its lead", task["goal_written"]))
     yield heading("Does the model lean the right way?")
+    yield "Each item is a prompt that two words should follow: first its lead, and then its goal."
     yield table([f"The task, {len(found.task.items)} items", "value [95% interval]"], rows, console=True)
     if found.held_out is None:
         return
