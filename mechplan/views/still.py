@@ -26,7 +26,7 @@ def png(blocks: Sequence[Block], most: int = 3) -> bytes:
     from matplotlib import rc_context
     from matplotlib.image import imsave
 
-    strips = []
+    strips: list[Any] = []
     bare_from = None  # where the latest section begins, while none of its figures is drawn
     # The interactive view has whatever matplotlib can't draw: a kind of plot, or a script that its font lacks.
     with rc_context(printing.STYLE), warnings.catch_warnings():

@@ -130,6 +130,7 @@ def test_gpt2s_greater_than_circuit_has_the_published_heads_and_mlps(full, tmp_p
         monkeypatch.setattr(f"mechplan.methods.circuits.discovery.{name}", 1)
     assert run("discover", "years.csv", "--metric", "prob_diff", "--device", "cpu") == 0
     (found,) = summaries()
+    print(found["finding"], found["heads"], found["mlps"])
     assert found["faithfulness"] > 0.8 and found["lead_over_shuffled"] > 0.5
     assert found["verdict"] == ("circuit" if full else "no circuit")  # two held-out pairs give no interval
     assert all(head in found["heads"][:20] for head in ([5, 1], [5, 5], [6, 9], [7, 10], [8, 8], [8, 11], [9, 1]))

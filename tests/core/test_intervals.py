@@ -19,7 +19,9 @@ def result(values, base=None, donor=None, **facts):
 
 
 def coverage(estimate, truth):
-    return ((estimate.low <= truth) & (truth <= estimate.high)).mean()
+    share = ((estimate.low <= truth) & (truth <= estimate.high)).mean()
+    print(f"covers {truth} in {share:.3f}")
+    return share
 
 
 @pytest.fixture
@@ -32,7 +34,9 @@ def test_eight_normal_pairs(random):
     found = result(values).estimate
     students = 2 * scipy.stats.t.ppf(0.975, 7) * scipy.stats.sem(values, axis=1)
     assert coverage(found, 0) >= 0.93
-    assert 1 <= np.median((found.high - found.low) / students) <= 1.25
+    width = np.median((found.high - found.low) / students)
+    print(f"{width:.2f} times as wide as Student's")
+    assert 1 <= width <= 1.25
     assert coverage(found, 1.5) < 0.1
 
 

@@ -233,6 +233,7 @@ def test_wang_and_others_heads_are_faithful_in_gpt2_and_equal_plain_hooks(full):
     runs = tuple(mp.Run(model, prompts) for prompts in three_names(48 if full else 6, 0)[:2])
     reference = mp.Run(model, three_names(96 if full else 24, 1)[2])
     report = mp.evaluate_circuit(model, runs, circuit, "mean", reference=reference, adds=full)
+    print(report, report.scores)
     low, high = report.intervals["faithfulness"]
     assert len(circuit.heads) == 26 and report.shuffled_faithfulness < 0.2 < low
     assert (report.faithfulness if full else high) >= 0.75  # six pairs place it only to within about 0.3

@@ -90,6 +90,7 @@ def test_heads_are_sought_up_to_the_layer_that_they_are_measured_against(gpt2):
     pairs = mp.Pairs(prompts, prompts[1:] + prompts[:1], answers, answers[1:] + answers[:1])
     report = mp.find_handoff(gpt2, pairs)
     below = mp.find_handoff(gpt2, pairs, head_layers=range(report.handoff_layer - 2, report.handoff_layer))
+    print(report.finding, below.finding, sep="\n")
     best = int(np.argmax(report.target_effect))
     assert best > report.handoff_layer and report.results["heads"].effect.layer.values.tolist() == list(range(best))
     assert [10, 0] in map(list, report.heads) and report.recovered["simple"] > below.recovered["simple"] + 0.1

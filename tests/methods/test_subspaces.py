@@ -164,6 +164,7 @@ def test_one_direction_carries_the_name_in_gpt2(full):
     base, donor = mp.Run.paired(model, mp.ioi_pairs(48 if full else 16, seed=7, model=model))
     spaces = [directions, mp.random_like(directions)]
     fresh = base.sweep(lambda i: mp.patch(site, donor, subspace=spaces[i]), {"i": [0, 1]}, mp.logit_diff(), donor=donor)
+    print(report, fresh, sep="\n")
     assert fresh.effect[0] >= 0.6 and abs(fresh.effect[1]) <= 0.05
     assert report.verdict == "subspace" and report.carried["learned"] > report.carried["principal"]
 

@@ -88,8 +88,9 @@ def test_the_text_and_the_window_both_control_the_move(folder):
 
 
 @pytest.mark.slow
-def test_the_inert_window_holds_the_move_and_does_not_control_it(full):
-    report = study_reasoning(mp.load("organism:reasoner-inert"), **({} if full else {"max_steps": 3, "edited": 50}))
+def test_the_inert_window_holds_the_move_and_does_not_control_it(full, tmp_path):
+    sizes = {} if full else {"max_steps": 3, "edited": 50}
+    report = study_reasoning(mp.load("organism:reasoner-inert"), **sizes, out=tmp_path)
     assert report.decoding["window"] >= 0.9 > 0.6 > report.decoding["shuffled"]
     assert max(row["redirected"] for row in report.sweeps["window"]) <= 0.15
     assert report.redirected["text"] >= 0.8

@@ -94,8 +94,9 @@ def test_the_study_finds_the_planted_handoff(handoff, full, tmp_path, drawn):
 
 
 @slow
-def test_the_twin_holds_the_rhyme_at_the_newline_and_does_not_use_it(full):
-    report = study_rhyme(mp.load("organism:rhyme-direct", device="cpu"), **({} if full else helpers.SMALL))
+def test_the_twin_holds_the_rhyme_at_the_newline_and_does_not_use_it(full, tmp_path):
+    sizes = {} if full else helpers.SMALL
+    report = study_rhyme(mp.load("organism:rhyme-direct", device="cpu"), **sizes, out=tmp_path)
     assert report.verdict == "no handoff" and report.heads == [] and "decodable but unused" in report.finding
     assert report.probes["newline"]["rhyme"] >= 0.9 and report.probes["shuffled"]["rhyme"] <= 0.3
     assert {layer for layer, _ in report.reading_heads} == {3} and report.reading["heads"] >= 0.7

@@ -29,6 +29,7 @@ def unsure():
 @pytest.mark.parametrize("values", ["own", "planner"])
 def test_knowing_and_acting_badly_is_gap(careless, values):
     parts = means(careless.parts[values])
+    print(parts)
     assert parts["gap"] > 3 * parts["information"]
     assert parts["gap"] > 0.4 * parts["random_gap"]  # half of its moves are random
 
@@ -36,6 +37,7 @@ def test_knowing_and_acting_badly_is_gap(careless, values):
 @pytest.mark.parametrize("values", ["own", "planner"])
 def test_being_unsure_and_acting_well_is_information(unsure, careless, values):
     parts = means(unsure.parts[values])
+    print(parts)
     assert parts["information"] > 3 * parts["gap"]
     assert parts["entropy"] > 3 * means(careless.parts[values])["entropy"]
 

@@ -244,5 +244,6 @@ def test_the_default_run_finds_a_plan_in_a_real_model(full):
     if not full:
         pytest.skip("takes minutes: run scripts/acceptance.py")
     report = study_plan(mp.load("HuggingFaceTB/SmolLM2-360M-Instruct", device="cpu"))
+    print(report)
     assert report.verdict == "plan used" and report.read["goal"] >= 0.7 and report.removed["gain"] >= 0.3
     assert min(report.backward["over_same_lead"], report.backward["over_random"]) >= 0.5

@@ -173,5 +173,6 @@ def test_bad_settings_are_refused(settings, words, model):
 @pytest.mark.slow
 def test_gpt2_cannot_do_the_task(gpt2, full):
     report = study_rhyme(gpt2, **({} if full else {"pairs": 10, "samples": 2}))
+    print(report.finding)
     assert report.verdict == "cannot do task" and report.rhyme_rate < 0.2 and not report.results
     assert f"{report.rhyme_rate:.2f}" in report.finding
