@@ -14,14 +14,18 @@ fi
 echo "Installing mechplan into $root/.venv; this happens once and takes a few minutes." >&2
 "$python" -m venv "$root/.venv"
 install() { "$root/.venv/bin/python" -m pip install --quiet --disable-pip-version-check "$@" >&2; }
-# First and alone, so that nothing else chooses another build of it.
-install "$(grep '^torch==' "$root/constraints.txt")"
-install --constraint "$root/constraints.txt" --editable "$root[$extra]"
 if [ "$extra" = dev ]; then
     # Colab's versions, and the older TransformerLens, which has HookedTransformer, go beside the newer ones.
     rm -rf "$root/.venv/lowest"
     # Outside a folder of this name, a run's identity would take them for the user's own code.
-    install --no-deps --target "$root/.venv/lowest/site-packages" --requirement "$root/lowest.txt"
+    install --no-deps --target "$root/.venv/lowest/site-packages" --requirement "$root/lowest.txt" &
+    lowest=$!
+fi
+# First and alone, so that nothing else chooses another build of it.
+install "$(grep '^torch==' "$root/constraints.txt")"
+install --constraint "$root/constraints.txt" --editable "$root[$extra]"
+if [ "$extra" = dev ]; then
+    wait "$lowest"
     # Only its autoencoders are tested, and they need little of what it asks for.
     install --no-deps sae-lens==6.60.9 simple-parsing docstring-parser tenacity python-dotenv
     touch "${stamp/installed-dev/installed-all}"

@@ -213,7 +213,8 @@ def test_a_session_may_lack_its_last_line_and_no_other(tmp_path):
 def test_an_unknown_format_is_told_what_is_read_and_the_conversion_works(record):
     with pytest.raises(InputError, match="These are read: .*ATIF. To convert") as error:
         read_trajectories([record])
-    assert read_trajectories([json.loads(str(error.value).partition("each run: ")[2].rstrip("."))])
+    example, _ = json.JSONDecoder().raw_decode(str(error.value).partition("each run: ")[2])
+    assert read_trajectories([example])
 
 
 @pytest.mark.parametrize("shape", shapes.SHAPES)
