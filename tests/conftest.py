@@ -26,6 +26,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
+        if item.get_closest_marker("acceptance") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="too long for every commit: run scripts/acceptance.py"))
         if "slow" in item.keywords and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
 

@@ -59,3 +59,4 @@ def test_the_readmes_commands_run(tmp_path):
     ended = subprocess.run([ROOT / run[0], *run[1:]], capture_output=True, text=True, cwd=tmp_path)
     assert ended.returncode == 0, ended.stderr
     assert ended.stdout.startswith("Handoff at layer 9") and list(tmp_path.glob("runs/handoff-*/report.html"))
+    assert all(head in ended.stdout for head in ("7.3", "7.9", "8.6", "8.10"))

@@ -47,6 +47,7 @@ UNCOMPARED = {
     "interval",
     "finding",
     "note",
+    "unmeasured",
     "title",
     "versions",
     "executor",

@@ -72,10 +72,9 @@ def test_the_organisms_planted_bad_moves_have_a_larger_gap(full, tmp_path):
     assert "says nothing of real models" in found["finding"]
 
 
-@pytest.mark.slow
-def test_a_real_chat_models_poor_play_is_reported_as_it_is(full, tmp_path):
+@pytest.mark.acceptance
+def test_a_real_chat_models_poor_play_is_reported_as_it_is(tmp_path):
     sizes = {"--trajectories": 12, "--max-steps": 1, "--max-tokens": 160, "--questioned": 1, "--max-cuts": 1}
-    sizes |= {} if full else {"--trajectories": 4, "--max-tokens": 16, "--questioned": 0}
     flags = [part for pair in sizes.items() for part in pair]
     assert run("--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--device", "cpu", *flags, "--out", tmp_path) == 0
     found, table = summary(tmp_path), pd.read_csv(tmp_path / "decisions.csv")

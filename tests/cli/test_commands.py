@@ -67,6 +67,7 @@ def test_an_out_that_cannot_be_written_is_refused_at_once(command, refusal, tmp_
     assert "--out" in refusal(command, "--out", "/proc/run" if os.geteuid() == 0 else "locked/run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "module", "extra"),
     [
@@ -90,7 +91,7 @@ SMALL = {
     "reasoning": ["--trajectories", "3", "--max-steps", "1", "--max-tokens", "4"],
     "belief": ["--trajectories", "3", "--max-steps", "1", "--max-tokens", "4", "--questioned", "0"],
     "probe": ["--limit", "8", "--no-cache"],
-    "memory": ["--limit", "12", "--no-cache"],
+    "memory": ["--min-tokens", "200", "--no-cache"],
 }
 
 
@@ -100,6 +101,7 @@ def test_ctrl_c_keeps_finished_work_and_the_same_command_goes_on(command, tmp_pa
     model = tiny.save("llama", tmp_path / "model", max_position_embeddings=16384)
     if command == "rhyme":  # its words have to be single tokens
         model = "organism:rhyme-handoff"
+    monkeypatch.setattr("mechplan.studies.memory.replay.study.GENERATED", {"count": 6, "turns": 8})
     arguments, save = [command, *SMALL[command], "--model", model, "--out", tmp_path / "run"], Folder.save
 
     def interrupted(*given):

@@ -71,6 +71,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_values(options, tmp_path):
     killed = subprocess.run([sys.executable, "-c", KILLED, "handoff", *options, "--out", tmp_path / "broken"])
     pieces = {path: path.stat().st_mtime_ns for path in (tmp_path / "broken" / "pieces").iterdir()}
@@ -86,6 +87,7 @@ WITHOUT_TORCH = (
 )
 
 
+@pytest.mark.slow
 def test_help_and_report_need_neither_torch_nor_transformers(options, tmp_path):
     assert run("handoff", *options, "--out", tmp_path) == 0
     page = (tmp_path / "report.html").read_bytes()

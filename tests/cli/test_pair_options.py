@@ -50,6 +50,7 @@ def summaries():
     return [json.loads(path.read_text()) for path in Path("runs").glob("*/summary.json")]
 
 
+@pytest.mark.slow
 def test_each_metric_gives_its_own_gap_in_a_folder_of_its_own(frame, planted):
     model = mp.load(planted, device="cpu")
     pairs = mp.Pairs.read(frame)
@@ -63,6 +64,7 @@ def test_each_metric_gives_its_own_gap_in_a_folder_of_its_own(frame, planted):
     assert gaps["lead"] < 0 and {found["verdict"] for found in summaries()} == {"handoff"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["bare.csv --metric kl --steps 2", "pairs.csv --metric mine.py:lead --steps 1"])
 def test_discovery_finds_the_planted_head_with_another_metric(flags, frame, planted):
     for _ in range(2):  # the second resumes
@@ -84,6 +86,7 @@ def test_columns_are_renamed_and_bad_rows_dropped(command, frame, planted, capsy
     assert said.count("Left out") == 2 and said.count(": took ") == 1 and "row 1, as tokens" in said
 
 
+@pytest.mark.slow
 def test_a_metric_may_import_its_neighbour_as_it_runs(frame, planted, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("metrics").mkdir()
@@ -121,17 +124,15 @@ def test_a_bad_flag_is_refused_before_the_weights_load(command, frame, capsys, m
     assert BAD[command] in message
 
 
-@pytest.mark.slow
-def test_gpt2s_greater_than_circuit_has_the_published_heads_and_mlps(full, tmp_path, monkeypatch):
+@pytest.mark.acceptance
+def test_gpt2s_greater_than_circuit_has_the_published_heads_and_mlps(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["", "years.csv", *([] if full else ["--count", "4"])])
+    monkeypatch.setattr(sys, "argv", ["", "years.csv"])
     runpy.run_path(str(ROOT / "scripts/greater_than.py"))
-    for name in () if full else ("CHECKED_HEADS", "OTHER_HEADS", "RANDOM_DRAWS"):  # fewer controls
-        monkeypatch.setattr(f"mechplan.methods.circuits.discovery.{name}", 1)
     assert run("discover", "years.csv", "--metric", "prob_diff", "--device", "cpu") == 0
     (found,) = summaries()
     print(found["finding"], found["heads"], found["mlps"])
     assert found["faithfulness"] > 0.8 and found["lead_over_shuffled"] > 0.5
-    assert found["verdict"] == ("circuit" if full else "no circuit")  # two held-out pairs give no interval
+    assert found["verdict"] == "circuit"
     assert all(head in found["heads"][:20] for head in ([5, 1], [5, 5], [6, 9], [7, 10], [8, 8], [8, 11], [9, 1]))
     assert {8, 9, 10, 11} <= set(found["mlps"][:6])

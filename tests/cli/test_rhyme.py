@@ -70,11 +70,9 @@ def test_a_users_file_and_a_model_that_cannot_rhyme(tmp_path, capsys):
     assert "I saw &lt;img src=x&gt; at sea" in page and "Samples: at most" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_preset_runs_on_a_multimodal_gemma_of_the_papers_shape(dtype, full, installs, tmp_path, capsys):
-    if not full:
-        pytest.skip("too long for every commit: run with --full")
+def test_the_preset_runs_on_a_multimodal_gemma_of_the_papers_shape(dtype, installs, tmp_path, capsys):
     folder, small = helpers.random_gemma(tmp_path / "gemma"), ["--pairs", 2, "--samples", 1, "--probe-lines", 12]
     assert (
         run("--model", folder, "--heads", "paper", "--dtype", dtype, *small, "--force", "--out", tmp_path / "out") == 0

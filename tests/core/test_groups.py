@@ -57,6 +57,7 @@ def test_runs_that_were_paired_by_hand_are_grouped_too(tiny_model):
     assert result.provenance["groups"] == [0, 1, 2, 0, 1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The base scores")
 def test_an_analysis_holds_out_whole_groups_and_warns_on_those(tiny_model):
     made = tiny.ragged_pairs(48)

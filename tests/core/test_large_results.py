@@ -124,11 +124,11 @@ def test_the_noise_floor_is_stated(facts, words):
     assert "moves" not in repr(result_of(2, 2, 12, dtype="float32"))
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_edge_scores_of_a_large_shape_take_little_memory_and_a_small_page(full):
+def test_edge_scores_of_a_large_shape_take_little_memory_and_a_small_page():
     from benchmarks import edges
 
-    used = edges.measured(62, 32) if full else edges.measured(32, 32)
+    used = edges.measured(62, 32)
     assert used.peak - used.start < 0.75 * used.values
     assert used.peak < edges.MOST_MEMORY and used.page < edges.MOST_PAGE

@@ -194,7 +194,7 @@ def test_two_workers_give_one_process_its_values_and_outlive_a_kill(planted, alo
         mp.patch_heads(model, pairs, metric=mp.Metric(lambda x: x, mp.resid(2)), runtime=TWO)
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_killed_run_keeps_its_pieces_and_resumes_on_a_cluster_without_its_disk(planted, alone, tmp_path):
     folder, out = shutil.copytree(planted, tmp_path / "model"), tmp_path / "out"
     command = ["discover", folder / "pairs.jsonl", "--model", folder, "--out", out, "--workers", "2"]

@@ -38,12 +38,10 @@ def test_a_sweep_of_gpt2s_shape(sweep, count, shaped_model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", SIZES)
+@pytest.mark.parametrize("count", [8, *(pytest.param(size, marks=pytest.mark.acceptance) for size in SIZES[1:])])
 @pytest.mark.parametrize("sweep", gpu_costs.SWEEPS)
-@pytest.mark.parametrize(("layers", "heads", "most_pairs"), [(26, 8, 64), (62, 32, 8)])
-def test_a_sweep_of_a_large_shape(layers, heads, most_pairs, sweep, count, shaped_model, full):
-    if count > most_pairs and not full:
-        pytest.skip("this size runs with --full")
+@pytest.mark.parametrize(("layers", "heads"), [(26, 8), pytest.param(62, 32, marks=pytest.mark.acceptance)])
+def test_a_sweep_of_a_large_shape(layers, heads, sweep, count, shaped_model):
     assert_cheap(shaped_model(layers, heads), count, sweep)
 
 

@@ -134,10 +134,8 @@ def test_gpt2s_strongest_edges_are_sent_by_the_known_heads(gpt2):
     assert sum(f"{layer}.{head}" in strongest for layer, head in KNOWN) >= 10
 
 
-@pytest.mark.slow
-def test_the_default_command_finds_the_known_circuit_in_gpt2(full, tmp_path):
-    if not full:
-        pytest.skip("takes minutes: run scripts/acceptance.py")
+@pytest.mark.acceptance
+def test_the_default_command_finds_the_known_circuit_in_gpt2(tmp_path):
     with subprocess.Popen([sys.executable, "-m", "mechplan", "discover", "--device", "cpu", "--out", tmp_path]) as run:
         _, status, usage = os.wait4(run.pid, 0)
     summary = json.loads((tmp_path / "summary.json").read_text())

@@ -193,6 +193,7 @@ def test_templates_of_one_length_are_kept_apart_by_their_column(tiny_model):
     assert scores(pairs, reference)[0] != pytest.approx(scores(pairs, renamed(texts))[0], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_command_tests_a_file_and_resumes(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("mine.json").write_text('\ufeff{"heads": [[1, 2, "target"], "0.1"]}')

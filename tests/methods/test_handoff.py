@@ -98,7 +98,7 @@ def test_heads_are_sought_up_to_the_layer_that_they_are_measured_against(gpt2):
     np.testing.assert_allclose(swept, below.results["heads"].values, atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_the_default_pairs_find_the_s_inhibition_heads(gpt2):
     pairs = mp.ioi_pairs()
     assert len(pairs) >= 32 and len({len(one.tokens) for one in mp.Run(gpt2, pairs.base).examples}) > 2

@@ -79,6 +79,7 @@ def test_no_label_is_read_by_chance():
     assert share(probe, 0.5) <= 0.05 and share(probe, 0.98) > 0.9
 
 
+@pytest.mark.slow
 def test_random_weights_have_no_circuit_on_the_pairs_that_happen_to_work(tiny_model):
     model, pairs = tiny_model("llama"), tiny.ragged_pairs(96)
     base, donor = (mp.Run(model, side).measure(mp.logit_diff()).values for side in (pairs.base, pairs.donor))
@@ -97,6 +98,7 @@ def test_on_gpt2_the_place_word_hands_nothing_off(gpt2):
     assert report.verdict == "no handoff" and "the source has no clear and sizeable effect" in report.finding
 
 
+@pytest.mark.slow
 def test_an_arbitrary_set_of_heads_is_seldom_a_circuit(tiny_model, full):
     model, pairs, random = tiny_model("llama"), tiny.ragged_pairs(96), np.random.default_rng(0)
     base, donor = (mp.Run(model, side).measure(mp.logit_diff()).values for side in (pairs.base, pairs.donor))

@@ -114,10 +114,8 @@ def test_sampling_every_cell_finds_the_same(handoff, drawn):
     assert 0.5 * expected(report) <= len(drawn) <= expected(report)
 
 
-@slow
-def test_heads_planted_among_the_papers_are_found_in_a_gemma_of_its_shape(full, tmp_path):
-    if not full:
-        pytest.skip("too long for every commit: run with --full")
+@pytest.mark.acceptance
+def test_heads_planted_among_the_papers_are_found_in_a_gemma_of_its_shape(tmp_path):
     model = mp.load(helpers.grafted_gemma(organisms.folder("rhyme-handoff"), tmp_path), device="cpu", dtype="bfloat16")
     report = study_rhyme(model, head_layers=range(29, 32), pairs=4, samples=2, probe_lines=0)
     assert report.handoff_layer == 31 and sorted(map(tuple, report.heads)) == [(30, 4), (30, 5)]

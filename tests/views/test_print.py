@@ -149,6 +149,7 @@ def test_a_difference_is_that_of_the_effects_whatever_the_order_of_examples(tmp_
     assert found.low <= student.low + 1e-9 and found.high - found.low < 1.25 * (student.high - student.low)
 
 
+@pytest.mark.slow
 def test_a_differences_interval_covers_and_gains_from_pairing():
     random, covered, narrower = np.random.default_rng(0), [], []
     for _ in range(300):

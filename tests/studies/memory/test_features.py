@@ -145,11 +145,9 @@ def test_a_real_model_in_one_pass(smollm):
         np.testing.assert_allclose(states[:, -1, index], torch.stack([final[-1], final.mean(0)]), atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's record of peak memory")
-def test_an_8000_token_run_stays_under_3_gb(full):
-    if not full:
-        pytest.skip("over a minute of CPU: runs with --full")
+def test_an_8000_token_run_stays_under_3_gb():
     code = """
 import mechplan as mp, pathlib
 from mechplan.studies.memory.probes.features import Chain, Features

@@ -205,15 +205,14 @@ def test_bad_options(tiny_model, options, words):
         study_preaction(tiny_model("llama"), generate_runs(3, 2), cache=False, **options)
 
 
-@pytest.mark.slow
-def test_a_real_model_holds_the_next_action(smollm, data, full):
-    """At full size on the airline runs. Otherwise on generated ones, whose templates make it easy."""
-    runs = data("airline-trajectories.json.gz") if full else generate_runs(14, 8)
-    _, report = study_preaction(smollm, runs, limit=50, targets=["tool_call"], cache=full)
+@pytest.mark.acceptance
+def test_a_real_model_holds_the_next_action(smollm, data):
+    _, report = study_preaction(smollm, data("airline-trajectories.json.gz"), limit=50, targets=["tool_call"])
     found = report.targets["tool_call"]
     assert found["auroc"] >= found["metadata_auroc"] + 0.05 and abs(found["shuffled_auroc"] - 0.5) < 0.08
 
 
+@pytest.mark.slow
 def test_a_perfect_probe_allows_for_a_task_that_it_would_fail():
     (inputs, labels), tasks = planted(50), [str(i // 30) for i in range(600)]
     parts = splits(tasks, 0)

@@ -202,9 +202,7 @@ def test_bad_input_exits_with_2(command, arguments, words):
     assert code == 2 and words in message
 
 
-@pytest.mark.slow
-def test_pamer_plus_saves_tokens_and_keeps_evidence_on_the_airline_runs(smollm, data, full):
-    if not full:
-        pytest.skip("many minutes of CPU: runs with --full")
+@pytest.mark.acceptance
+def test_pamer_plus_saves_tokens_and_keeps_evidence_on_the_airline_runs(smollm, data):
     ours = study_memory(smollm, data("airline-trajectories.json.gz"), limit=50).policies["pamer+"]
     assert ours["token_share"] <= 0.9 and ours["recovered"] >= 0.5

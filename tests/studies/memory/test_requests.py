@@ -143,13 +143,11 @@ def test_the_recall_tool(tmp_path):
         control.recall_tool("gemini")
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 @pytest.mark.parametrize("chance", [0, 0.5, 1], ids=["never", "coin", "always"])
-def test_no_airline_request_lacks_the_users_latest_message(chance, data, full, tmp_path):
+def test_no_airline_request_lacks_the_users_latest_message(chance, data, tmp_path):
     from transformers import AutoTokenizer
 
-    if not full:
-        pytest.skip("minutes of CPU: runs with --full")
     count = counter(AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct"))
     rng = random.Random(0)
     control = Controller(tmp_path / "s", lambda _: rng.random() < chance, similarity=Similarity(), count=count)

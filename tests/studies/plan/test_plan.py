@@ -239,10 +239,8 @@ def test_the_command_reads_a_file_and_resumes(used, folders, tmp_path):
     assert saved == {path: path.stat().st_mtime_ns for path in out.glob("pieces/*")}
 
 
-@pytest.mark.slow
-def test_the_default_run_finds_a_plan_in_a_real_model(full):
-    if not full:
-        pytest.skip("takes minutes: run scripts/acceptance.py")
+@pytest.mark.acceptance
+def test_the_default_run_finds_a_plan_in_a_real_model():
     report = study_plan(mp.load("HuggingFaceTB/SmolLM2-360M-Instruct", device="cpu"))
     print(report)
     assert report.verdict == "plan used" and report.read["goal"] >= 0.7 and report.removed["gain"] >= 0.3

@@ -63,6 +63,7 @@ def test_all_the_cuts_cost_about_one_pass(twins):
     assert trace.tokens[-1] < sum(seen) < trace.tokens.sum() / 10
 
 
+@pytest.mark.slow
 def test_ten_times_the_decisions_take_no_more_memory(twins, monkeypatch):
     monkeypatch.setattr("mechplan.studies.reasoning.traces.CUTS_AT_ONCE", 42)
     agent = Agent(twins("llama")[0], suffix=FUSING)

@@ -98,6 +98,7 @@ def test_a_boxed_answers_probability_on_a_real_model(smollm):
         assert found == pytest.approx(float(logs.sum().exp()), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_free_form_study_saves_and_resumes(twins, tmp_path):
     how = {"suffix": SUFFIX, "answer_format": first_word, "edited": 2, "layers": [1], "max_tokens": 3, "out": tmp_path}
     first = study_reasoning(twins("llama")[0], free(8), **how)

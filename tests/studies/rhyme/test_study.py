@@ -60,6 +60,7 @@ def test_forced_with_a_fused_comma_and_words_of_unequal_length(model):
     assert report.verdict == "no handoff" and "may be noise" in report.finding
 
 
+@pytest.mark.slow
 def test_parts_are_chosen_reported_as_they_end_and_added_later(model, tmp_path, monkeypatch, capsys):
     how = {"pairs": 4, "samples": 1, "probe_lines": 5, "force": True, "out": tmp_path}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -76,6 +77,7 @@ def test_parts_are_chosen_reported_as_they_end_and_added_later(model, tmp_path, 
     assert study_rhyme(model, parts=["probes"], **how | {"out": None}).verdict == "not tested"
 
 
+@pytest.mark.slow
 def test_no_unedited_line_is_sampled_twice(model, monkeypatch):
     begun, written = [], sampling.written
 
