@@ -22,6 +22,12 @@ if [[ " $* " == *" --slow "* ]]; then
 fi
 wait "$types"
 
+# The pretend GPU needs a process of its own. It runs meanwhile, so that no core waits for the last notebook.
+gpu_log=$(mktemp)
+pytest -q tests/gpu "$@" >"$gpu_log" 2>&1 &
+gpu=$!
+trap 'kill "$gpu" 2>/dev/null || true; rm -f "$gpu_log"' EXIT
+
 echo "The lowest versions: Colab's, with TransformerLens 3.9"
 lowest="$PWD/.venv/lowest/site-packages"
 # This installs nothing. It fails unless those versions are the ones that Python finds.
@@ -32,7 +38,8 @@ PYTHONPATH="$lowest" pytest -q -n 2 --dist worksteal -p no:huggingface_hub \
     -k "not slow or test_notebooks or hooked or folded_weights" "$@"
 
 echo "The pretend GPU"
-pytest -q -n 2 --dist worksteal tests/gpu "$@"
+wait "$gpu" || { cat "$gpu_log"; exit 1; }
+tail -n 1 "$gpu_log"
 
 echo "The newest versions"
 pytest -q -n 2 --dist worksteal --durations 15 --ignore tests/test_notebooks.py "$@"

@@ -45,7 +45,7 @@ def test_a_file_that_is_read_another_way_gets_another_default_folder(tmp_path, m
     assert len(list(tmp_path.glob("runs/*"))) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.acceptance
 def test_a_traces_file_on_a_real_model(tmp_path, capsys):
     rows = [
         {

@@ -66,10 +66,10 @@ def shaped_model(tmp_path_factory, load_on):
     return lambda layers, heads, gpus=1, dtype=None: load_on(folder(layers, heads), gpus, dtype)
 
 
-@pytest.fixture(params=["one GPU", "two GPUs", "no float64"])
+@pytest.fixture(params=["one GPU", "two GPUs", "two GPUs without float64"])
 def gpus(request, rules, full):
     """Runs a test on each kind of machine. Pass it on to `gpu_model` or `load_on`."""
-    if request.param == "one GPU" and not full:
-        pytest.skip("the other two cover one GPU and float64 between them; --full runs this too")
-    rules.float64 = request.param != "no float64"
-    return 2 if request.param == "two GPUs" else 1
+    rules.float64 = request.param != "two GPUs without float64"
+    if rules.float64 and not full:
+        pytest.skip("the strictest machine stands for the others; --full runs this too")
+    return 1 if request.param == "one GPU" else 2

@@ -7,8 +7,6 @@ import tiny
 import mechplan as mp
 from mechplan.methods.handoff.heads import attention_between
 
-SIZES = [8, 64, 256]
-
 
 def assert_cheap(model, count, sweep):
     pairs = tiny.ragged_pairs(count)
@@ -31,14 +29,14 @@ def test_a_sample_of_transformer_lens_cells_scales_to_all(shaped_model):
     assert few["launches"] == pytest.approx(every["launches"], rel=0.01)
 
 
-@pytest.mark.parametrize("count", SIZES)
+@pytest.mark.parametrize("count", [8, 64, pytest.param(256, marks=pytest.mark.acceptance)])
 @pytest.mark.parametrize("sweep", gpu_costs.SWEEPS)
 def test_a_sweep_of_gpt2s_shape(sweep, count, shaped_model):
     assert_cheap(shaped_model(12, 12), count, sweep)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [8, *(pytest.param(size, marks=pytest.mark.acceptance) for size in SIZES[1:])])
+@pytest.mark.parametrize("count", [8, *(pytest.param(size, marks=pytest.mark.acceptance) for size in (64, 256))])
 @pytest.mark.parametrize("sweep", gpu_costs.SWEEPS)
 @pytest.mark.parametrize(("layers", "heads"), [(26, 8), pytest.param(62, 32, marks=pytest.mark.acceptance)])
 def test_a_sweep_of_a_large_shape(layers, heads, sweep, count, shaped_model):

@@ -44,11 +44,9 @@ def test_other_changes_get_no_hint_about_the_dtype(gpu_model, tmp_path):
     assert "--dtype" not in str(refusal.value)
 
 
-@pytest.mark.slow
-def test_handoff_finds_gpt2s_heads(full, tmp_path):
-    """Unless at full size, heads are looked for in two layers."""
-    fewer = [] if full else ["--head-layers", "7-8"]
-    assert command("handoff", "--device", "gpu:0", "--out", tmp_path, *fewer) == 0
+@pytest.mark.acceptance
+def test_handoff_finds_gpt2s_heads(tmp_path):
+    assert command("handoff", "--device", "gpu:0", "--out", tmp_path) == 0
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["device"], summary["dtype"], summary["verdict"]) == ("gpu:0", "float32", "handoff")
     assert sorted(summary["heads"]) == [[7, 3], [7, 9], [8, 6], [8, 10]]
