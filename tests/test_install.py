@@ -18,7 +18,7 @@ def call(*command, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", pytest.param("git", marks=pytest.mark.acceptance)])
 def test_the_command_runs_when_installed(route, tmp_path, tiny_folder):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "mechplan", source / "mechplan", ignore=shutil.ignore_patterns("__pycache__"))
