@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 bash scripts/setup.sh dev
 export PATH="$PWD/.venv/bin:$PATH"
 
-# Two workers with one thread each get through the many small tests sooner than one with two.
+# Processes with one thread each get through the many small tests sooner than one with several.
 export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1
 
 ruff check .
@@ -16,30 +16,33 @@ mypy &
 types=$!
 
 if [[ " $* " == *" --slow "* ]]; then
-    # Trained first, or both workers would train the same one.
+    # Trained first, or two processes would train the same one.
     printf '%s\n' reasoner reasoner-inert rhyme-handoff rhyme-direct |
         TQDM_DISABLE=1 xargs -n 1 -P 2 python -c 'import sys, mechplan.organisms as o; o.folder(sys.argv[1])'
 fi
 wait "$types"
 
-# The pretend GPU needs a process of its own. It runs meanwhile, so that no core waits for the last notebook.
-gpu_log=$(mktemp)
-pytest -q tests/gpu "$@" >"$gpu_log" 2>&1 &
-gpu=$!
-trap 'kill "$gpu" 2>/dev/null || true; rm -f "$gpu_log"' EXIT
-
-echo "The lowest versions: Colab's, with TransformerLens 3.9"
 lowest="$PWD/.venv/lowest/site-packages"
 # This installs nothing. It fails unless those versions are the ones that Python finds.
 PYTHONPATH="$lowest" pip install --quiet --dry-run --no-index --no-deps --disable-pip-version-check -r lowest.txt
+
+# The newest versions run beside the rest. That is quicker than sharing out each suite: each loads its models once.
+log=$(mktemp)
+pytest -q --durations 15 --ignore tests/test_notebooks.py "$@" >"$log" 2>&1 &
+newest=$!
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -f "$log"' EXIT
+failed=0
+
+echo "The lowest versions: Colab's, with TransformerLens 3.9"
 # The newer huggingface_hub announces a pytest plugin, which the older one lacks.
 # Of the slow tests, only the notebooks and those of a HookedTransformer run here.
-PYTHONPATH="$lowest" pytest -q -n 2 --dist worksteal -p no:huggingface_hub \
-    -k "not slow or test_notebooks or hooked or folded_weights" "$@"
+PYTHONPATH="$lowest" pytest -q -p no:huggingface_hub \
+    -k "not slow or test_notebooks or hooked or folded_weights" "$@" || failed=1
 
-echo "The pretend GPU"
-wait "$gpu" || { cat "$gpu_log"; exit 1; }
-tail -n 1 "$gpu_log"
+echo "The pretend GPU, which needs a process of its own"
+pytest -q tests/gpu "$@" || failed=1
 
 echo "The newest versions"
-pytest -q -n 2 --dist worksteal --durations 15 --ignore tests/test_notebooks.py "$@"
+wait "$newest" || failed=1
+cat "$log"
+exit "$failed"

@@ -1,4 +1,5 @@
 import functools
+import gc
 import subprocess
 from pathlib import Path
 
@@ -11,9 +12,6 @@ import mechplan as mp
 from mechplan.methods import ioi
 from mechplan.studies.rhyme import verse
 
-settings.register_profile("quick", deadline=None, derandomize=True, max_examples=30, database=None)
-settings.load_profile("quick")
-
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # The pretend GPU can't be unregistered, so its tests run only when named: pytest tests/gpu
 collect_ignore = ["gpu"]
@@ -22,6 +20,16 @@ collect_ignore = ["gpu"]
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--full", action="store_true", help="run the slow checks at their full sizes")
+
+
+def pytest_configure(config):
+    examples = 30 if config.getoption("--full") else 15
+    settings.register_profile("seeded", deadline=None, derandomize=True, max_examples=examples, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that was imported, which takes half a second
 
 
 def pytest_collection_modifyitems(config, items):

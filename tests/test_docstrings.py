@@ -91,10 +91,15 @@ def test_every_public_function_and_class_has_an_example():
     assert [name for name, thing in NAMES.items() if not examples(thing)] == []
 
 
-@pytest.mark.parametrize("name", [name for name, thing in WITH_METHODS.items() if examples(thing)])
-def test_an_example_runs(name, beside_a_tiny_gpt2, shared, full, monkeypatch):
-    if name in ONLY_AT_FULL_SIZE and not full:
-        pytest.skip("run with --full")
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.acceptance] * (name in ONLY_AT_FULL_SIZE))
+        for name, thing in WITH_METHODS.items()
+        if examples(thing)
+    ],
+)
+def test_an_example_runs(name, beside_a_tiny_gpt2, shared, monkeypatch):
     monkeypatch.chdir(beside_a_tiny_gpt2)
     everywhere, in_reasoning = shared
     run_examples(WITH_METHODS[name], in_reasoning if name.startswith("mechplan.studies.reasoning.") else everywhere)

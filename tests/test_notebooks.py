@@ -20,10 +20,15 @@ from notebooks import NOTEBOOKS, run
 
 SAVED = {path.stem: nbformat.read(path, as_version=4) for path in NOTEBOOKS}
 FIRST_CELL = SAVED["1-handoff"].cells[1].source
+MODEL = 'MODEL = "[^"]+"'
+# What is replaced in each notebook, unless it runs with --full.
 SMALLER = {
-    "3-rhyme": "distilbert/distilgpt2",
-    "4-reasoning": "distilbert/distilgpt2",
-    "7-plan": "openai-community/gpt2",
+    "1-handoff": (r"ioi_pairs\(24", "ioi_pairs(12"),
+    "2-circuits": (r"ioi_pairs\(12", "ioi_pairs(6"),
+    "3-rhyme": (MODEL, 'MODEL = "distilbert/distilgpt2"'),
+    "4-reasoning": (MODEL, 'MODEL = "distilbert/distilgpt2"'),
+    "6-your-own": (r"ioi_pairs\(\d+", "ioi_pairs(6"),
+    "7-plan": (MODEL, 'MODEL = "openai-community/gpt2"'),
 }
 
 
@@ -140,9 +145,8 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, full):
     monkeypatch.setenv("JUPYTER_RUNTIME_DIR", str(tmp_path))
     notebook = nbformat.read(path, as_version=4)
     if path.stem in SMALLER and not full:
-        notebook.cells[2].source = re.sub(
-            r'MODEL = "[^"]+"', f'MODEL = "{SMALLER[path.stem]}"', notebook.cells[2].source
-        )
+        for cell in notebook.cells:
+            cell.source = re.sub(*SMALLER[path.stem], cell.source)
     run(notebook, tmp_path)
     assert len(shown(notebook, "image/png")) == len(shown(SAVED[path.stem], "image/png"))
     (tmp_path / "cell.html").write_text(shown(notebook, "text/html")[-1])

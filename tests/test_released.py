@@ -47,7 +47,6 @@ UNCOMPARED = {
     "interval",
     "finding",
     "note",
-    "unmeasured",
     "title",
     "versions",
     "executor",
@@ -114,6 +113,8 @@ def figures(folder):
 
 
 def leaves(value, where=""):
+    if where.endswith("/unmeasured"):  # the parts are compared, and not the wording of their reasons
+        value = dict.fromkeys(value, True)
     if isinstance(value, dict | list):
         for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
             if key not in UNCOMPARED:
@@ -210,10 +211,15 @@ def test_a_half_finished_folder_goes_on_to_the_released_result(archive, finished
     assert len(pieces(folder)) <= len(pieces(finished)) + ADDED.get(archive.stem, 0)
 
 
-@pytest.mark.parametrize("archive", [one for one in ARCHIVES if one.stem in COMPUTED_AGAIN], ids=label)
-def test_pieces_that_a_correction_outdates_are_computed_again_once(archive, finished, recwarn, capsys, full):
-    if archive.stem == "bfloat16-reasoning" and not full:
-        pytest.skip("minutes of half precision on a CPU: run with --full")
+@pytest.mark.parametrize(
+    "archive",
+    [
+        pytest.param(one, id=label(one), marks=[pytest.mark.acceptance] * (one.stem == "bfloat16-reasoning"))
+        for one in ARCHIVES
+        if one.stem in COMPUTED_AGAIN
+    ],
+)
+def test_pieces_that_a_correction_outdates_are_computed_again_once(archive, finished, recwarn, capsys):
     released.run(archive.stem)
     fresh = next(Path("runs").iterdir()).rename("fresh")
     folder = unpack(archive, ".")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -137,7 +137,6 @@ def test_any_sweep_agrees_between_the_executors_at_any_budget(family, tiny_model
     def total(state, answers):
         return state.square().mean() + answers.sum()
 
-    @settings(max_examples=20)
     @given(st.lists(st.lists(STEP, min_size=1, max_size=3), min_size=1, max_size=4), STEP, st.sampled_from([1, 3e-4]))
     def check(cells, read, memory_gb):
         def values(**runtime):

@@ -36,10 +36,11 @@ def test_the_table_has_every_family_and_most_cells_are_right():
 @on_4
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::mechplan.MechplanWarning")
-@pytest.mark.parametrize("name", families.NAMES)
-def test_a_family_is_right_or_refused_as_the_table_says(name, full, tmp_path):
-    if not full and name not in SAMPLE.split():
-        pytest.skip("runs with --full")
+@pytest.mark.parametrize(
+    "name",
+    [name if name in SAMPLE.split() else pytest.param(name, marks=pytest.mark.acceptance) for name in families.NAMES],
+)
+def test_a_family_is_right_or_refused_as_the_table_says(name, tmp_path):
     folder = families.save(name, tmp_path)
     model = mp.load(folder, device="cpu")
     verdicts = [family_oracle.verdict(method, model, tiny.reference(folder)) for method in family_oracle.METHODS]

@@ -66,10 +66,15 @@ def shaped_model(tmp_path_factory, load_on):
     return lambda layers, heads, gpus=1, dtype=None: load_on(folder(layers, heads), gpus, dtype)
 
 
-@pytest.fixture(params=["one GPU", "two GPUs", "two GPUs without float64"])
-def gpus(request, rules, full):
+@pytest.fixture(
+    params=[
+        pytest.param((1, True), id="one GPU", marks=pytest.mark.acceptance),
+        pytest.param((1, False), id="one GPU without float64", marks=pytest.mark.acceptance),
+        pytest.param((2, True), id="two GPUs", marks=pytest.mark.acceptance),
+        pytest.param((2, False), id="two GPUs without float64"),  # the strictest, which stands for the others in CI
+    ]
+)
+def gpus(request, rules):
     """Runs a test on each kind of machine. Pass it on to `gpu_model` or `load_on`."""
-    rules.float64 = request.param != "two GPUs without float64"
-    if rules.float64 and not full:
-        pytest.skip("the strictest machine stands for the others; --full runs this too")
-    return 1 if request.param == "one GPU" else 2
+    count, rules.float64 = request.param
+    return count
