@@ -99,7 +99,9 @@ def _digested(
     left = int(pending.sum())
     for chunk in chunks(request, pending, session.budget, reuse):
         bar.update(bar.total - left - bar.n)
-        for block in (fast if reuse else plain).blocks(session, chunk, partial(_advance, bar, len(chunk))):
+        blocks = (fast if reuse else plain).blocks(session, chunk, partial(_advance, bar, len(chunk)))
+        # A lone cell may be over the budget, so what its passes kept is freed before its values are used.
+        for block in list(blocks) if len(chunk) == 1 else blocks:
             digested = digest(block)
             pending[block.runs, block.examples] = False
             yield digested

@@ -148,6 +148,16 @@ def test_an_overflow_names_the_layer_and_the_dtype(tiny_folder):
         mp.patch_heads(model, tiny.pairs())
 
 
+@pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
+def test_one_value_that_is_not_finite_is_refused(bad, tiny_model):
+    base, _ = tiny.runs(tiny_model("llama"))
+    site = mp.head(1, 0, -1)
+    spoiled = base.edit(mp.Edit(site, lambda x: x.index_fill(-1, torch.tensor([0]), bad)))
+    assert base[site].isfinite().all()
+    with pytest.raises(mp.InputError, match="finite"):
+        spoiled[site]
+
+
 def test_half_precision_gives_float32_metrics_and_a_noise_floor(tiny_folder, tiny_model):
     model = mp.load(tiny_folder("gemma3"), dtype="bfloat16")
     half, exact = (mp.patch_residual(one, tiny.pairs()) for one in (model, tiny_model("gemma3")))

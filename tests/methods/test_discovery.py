@@ -1,7 +1,5 @@
 import json
-import os
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -12,6 +10,7 @@ import pytest
 import tiny
 from hypothesis import given
 from hypothesis import strategies as st
+from peak import on_linux, peak_bytes
 
 import mechplan as mp
 from mechplan.cli.main import main
@@ -135,11 +134,11 @@ def test_gpt2s_strongest_edges_are_sent_by_the_known_heads(gpt2):
 
 
 @pytest.mark.acceptance
+@on_linux
 def test_the_default_command_finds_the_known_circuit_in_gpt2(tmp_path):
-    with subprocess.Popen([sys.executable, "-m", "mechplan", "discover", "--device", "cpu", "--out", tmp_path]) as run:
-        _, status, usage = os.wait4(run.pid, 0)
+    command = "from mechplan.cli.main import main; main()"
+    assert peak_bytes(command, "discover", "--device", "cpu", "--out", tmp_path) < 4e9
     summary = json.loads((tmp_path / "summary.json").read_text())
-    assert status == 0 and usage.ru_maxrss < 4e9 / (1 if sys.platform == "darwin" else 1024)
     assert summary["chosen_faithfulness"] >= 0.95 and summary["faithfulness"] >= 0.85
     assert summary["edges"] <= 0.05 * 32491 and summary["random_faithfulness"] <= 0.2
     assert sum(head in summary["heads"][:26] for head in KNOWN) >= 10

@@ -70,4 +70,7 @@ def _entry(given: Any, home: torch.device) -> Any:
 
 def _peaks(values: Tensor, keyed: bool) -> Tensor:
     """Finite for a row that is sound. Attention scores are rightly minus infinity where they are masked."""
-    return values.amax(1).float() if keyed else values.float().abs().amax(1)
+    values = values.float()
+    if keyed:
+        return values.amax(1)
+    return torch.maximum(values.amax(1), -values.amin(1))  # abs() would copy them, and glibc may keep the copies

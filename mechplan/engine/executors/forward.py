@@ -75,8 +75,11 @@ def final_states(
 @contextmanager
 def visiting(adapter: Adapter, visits: Visits) -> Iterator[None]:
     ordered = sorted(visits.at.values(), key=lambda visit: visit.point.order)
-    with adapter.hooked([(visit.point.name, visit) for visit in ordered]):
-        yield
+    try:
+        with adapter.hooked([(visit.point.name, visit) for visit in ordered]):
+            yield
+    finally:
+        visits.at.clear()  # they refer back to `visits`, so its shelves would wait for Python's cycle collector
     for visit in ordered:
         if not visit.fired:
             raise InputError(never_fires(visit.point.name))

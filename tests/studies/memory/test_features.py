@@ -1,7 +1,5 @@
 import copy
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +7,7 @@ import pytest
 import tiny
 import torch
 from conversations import word_counts
+from peak import on_linux, peak_bytes
 
 import mechplan as mp
 from mechplan.core.store.fingerprint import weights_digest
@@ -146,15 +145,12 @@ def test_a_real_model_in_one_pass(smollm):
 
 
 @pytest.mark.acceptance
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's record of peak memory")
+@on_linux
 def test_an_8000_token_run_stays_under_3_gb():
     code = """
-import mechplan as mp, pathlib
+import mechplan as mp
 from mechplan.studies.memory.probes.features import Chain, Features
 features = Features(mp.load("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu"), False)
 (states,) = features.layers([Chain(tuple(range(100, 8100)), tuple(range(400, 8001, 400)))])
-print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
-    peak = int(subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout) * 1024
-    print(f"peak {peak / 1e9:.2f} GB")
-    assert peak < 3e9
+    assert peak_bytes(code) < 3e9
