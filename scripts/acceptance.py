@@ -1,4 +1,4 @@
-"""Every check at its full size, then the benchmark. This takes one to two hours on two cores, and 16 GB of memory.
+"""Every check at its full size, then the benchmark. This takes about two hours on two cores, and 16 GB of memory.
 
 Arguments go to pytest, and then the benchmark is left out: python scripts/acceptance.py tests/studies/rhyme
 """
