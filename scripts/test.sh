@@ -28,9 +28,17 @@ PYTHONPATH="$lowest" pip install --quiet --dry-run --no-index --no-deps --disabl
 
 # The newest versions run beside the rest. That is quicker than sharing out each suite: each loads its models once.
 log=$(mktemp)
-pytest -q --durations 15 --ignore tests/test_notebooks.py "$@" >"$log" 2>&1 &
+set -m  # a process group of its own, so that the servers that it starts stop with it
+pytest -q --durations 15 --ignore tests/test_notebooks.py "$@" </dev/null >"$log" 2>&1 &
 newest=$!
-trap 'kill $(jobs -p) 2>/dev/null || true; rm -f "$log"' EXIT
+set +m
+finish() {
+    for job in $(jobs -pr); do kill -- "-$job" || true; done
+    echo "The newest versions"
+    cat "$log"
+    rm -f "$log"
+}
+trap finish EXIT
 failed=0
 
 echo "The lowest versions: Colab's, with TransformerLens 3.9"
@@ -42,7 +50,5 @@ PYTHONPATH="$lowest" pytest -q -p no:huggingface_hub \
 echo "The pretend GPU, which needs a process of its own"
 pytest -q tests/gpu "$@" || failed=1
 
-echo "The newest versions"
 wait "$newest" || failed=1
-cat "$log"
 exit "$failed"

@@ -147,6 +147,7 @@ def test_a_notebook_runs_and_draws(path, tmp_path, monkeypatch, full):
     if path.stem in SMALLER and not full:
         for cell in notebook.cells:
             cell.source = re.sub(*SMALLER[path.stem], cell.source)
+        assert notebook != SAVED[path.stem]
     run(notebook, tmp_path)
     assert len(shown(notebook, "image/png")) == len(shown(SAVED[path.stem], "image/png"))
     (tmp_path / "cell.html").write_text(shown(notebook, "text/html")[-1])

@@ -47,6 +47,7 @@ UNCOMPARED = {
     "interval",
     "finding",
     "note",
+    "unmeasured",  # a part that is no longer measured shows as missing figures
     "title",
     "versions",
     "executor",
@@ -113,8 +114,6 @@ def figures(folder):
 
 
 def leaves(value, where=""):
-    if where.endswith("/unmeasured"):  # the parts are compared, and not the wording of their reasons
-        value = dict.fromkeys(value, True)
     if isinstance(value, dict | list):
         for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
             if key not in UNCOMPARED:

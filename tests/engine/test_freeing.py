@@ -9,6 +9,8 @@ import tiny
 import mechplan as mp
 from mechplan.engine.executors.fast import Runner
 
+pytestmark = pytest.mark.filterwarnings("error:Using the plain")
+
 
 @pytest.fixture
 def kept(monkeypatch):

@@ -72,7 +72,7 @@ def test_a_metric_may_write_to_its_arguments(tiny_model):
     np.testing.assert_allclose(writing.values, reading.values, atol=1e-5)
 
 
-def test_a_slow_piece_is_resumed_from_its_draft(tiny_model, tmp_path, monkeypatch):
+def test_a_long_piece_is_resumed_from_its_draft(tiny_model, tmp_path, monkeypatch):
     model, pairs = tiny_model("llama"), ragged.pairs(20)
     expected = nodes(model, pairs, runtime=SMALL)
     batches = []
