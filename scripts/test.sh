@@ -29,7 +29,7 @@ PYTHONPATH="$lowest" pip install --quiet --dry-run --no-index --no-deps --disabl
 # The newest versions run beside the rest. That is quicker than sharing out each suite: each loads its models once.
 log=$(mktemp)
 set -m  # a process group of its own, so that the servers that it starts stop with it
-pytest -q --durations 15 --ignore tests/test_notebooks.py "$@" </dev/null >"$log" 2>&1 &
+pytest -q --durations 15 --ignore tests/test_notebooks.py --ignore tests/organisms "$@" </dev/null >"$log" 2>&1 &
 newest=$!
 set +m
 finish() {
@@ -49,6 +49,9 @@ PYTHONPATH="$lowest" pytest -q -p no:huggingface_hub \
 
 echo "The pretend GPU, which needs a process of its own"
 pytest -q tests/gpu "$@" || failed=1
+
+echo "The organisms, on the newest versions"  # here, so that both cores finish together
+pytest -q tests/organisms "$@" || failed=1
 
 wait "$newest" || failed=1
 exit "$failed"
