@@ -73,4 +73,4 @@ def _peaks(values: Tensor, keyed: bool) -> Tensor:
     values = values.float()
     if keyed:
         return values.amax(1)
-    return torch.maximum(values.amax(1), -values.amin(1))  # abs() would copy them, and glibc may keep the copies
+    return torch.maximum(values.amax(1), -values.amin(1))  # abs() would copy them, which raises the peak memory
