@@ -103,12 +103,14 @@ def test_free_form_answers_find_what_the_options_do(reasoner, folder):
     rows = [json.loads(line) for line in (folder / "decisions.jsonl").read_text().splitlines()][:60]
     free = [replace(one, options=()) for one in read_decisions(folder / "decisions.jsonl")[:60]]
     traces = trace_decisions(Agent(reasoner), free)
-    # Stopped early, the organism was taught only the move, and doesn't always close the quotation after it.
-    assert np.mean([not trace.outside.any() for trace in traces]) > 0.5
-    for trace, row in zip(traces, rows, strict=True):
+    # Stopped early, the organism was taught only the move. It may leave the quotation open, or go on to "LEFTUP".
+    only_moves = [set(trace.answers) <= set(DoorKey().actions) for trace in traces]
+    assert np.mean(only_moves) > 0.5
+    for trace, row, plain in zip(traces, rows, only_moves, strict=True):
         forced = np.array(row["options"])[np.argmax(row["probabilities"], 1)]
-        assert (np.array(trace.options)[trace.preferred] == forced)[trace.outside == 0].all()
-        assert trace.outside.any() or trace.commitment == row["commitment"]
+        written = np.array(trace.options)[trace.preferred]
+        assert np.char.startswith(written, forced)[trace.outside == 0].all()
+        assert not plain or trace.commitment == row["commitment"]
         expected = np.array(row["probabilities"])[:, row["options"].index(row["answer"])]
         assert trace.eventual == pytest.approx(expected, abs=0.02)
     report = study_reasoning(reasoner, free, edited=12, layers=[PLANTED_LAYER])
