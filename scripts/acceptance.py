@@ -1,4 +1,4 @@
-"""Every check at its full size, then the benchmark. This takes about two hours on two cores, and 16 GB of memory.
+"""Every check at its full size, then the benchmark. This takes about 2.5 hours on two cores, and 16 GB of memory.
 
 Arguments go to pytest, and then the benchmark is left out: python scripts/acceptance.py tests/studies/rhyme
 """
@@ -10,19 +10,22 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+# Without this, the pretend GPU's largest sweeps spend half of their time taking freed memory back from the system.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(8 * 10**9)}
 
 
 def python(*arguments: str, **variables: str) -> int:
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=os.environ | variables).returncode
 
 
-def tests(*arguments: str) -> int:
+def tests(*arguments: str, **variables: str) -> int:
     """Two workers with one thread each finish sooner than one with two."""
-    return python("-m", "pytest", "--slow", "--full", "-rPfE", "-n2", "--dist=worksteal", *arguments, **ONE_THREAD)
+    options = ("--slow", "--full", "-rPfE", "-n2", "--dist=worksteal")
+    return python("-m", "pytest", *options, *arguments, **ONE_THREAD, **variables)
 
 
 if __name__ == "__main__":
     codes = [tests(*sys.argv[1:])]
     if not sys.argv[1:]:
-        codes += [tests("tests/gpu"), python("scripts/benchmark.py")]
+        codes += [tests("tests/gpu", **KEEP_MEMORY), python("scripts/benchmark.py")]
     sys.exit(any(codes))
