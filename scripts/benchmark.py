@@ -1,18 +1,37 @@
-"""mechplan beside the alternatives, in one process. Run it on an idle machine.
+"""mechplan beside the alternatives. Run it on an idle machine.
 
 python scripts/benchmark.py [NAME ...] [--quick]
 """
 
 import argparse
 import importlib
+import multiprocessing
 import platform
 import sys
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
 
 NAMES = sorted(path.stem for path in Path(__file__).with_name("benchmarks").glob("*.py") if path.stem != "harness")
+
+
+def run(name: str, quick: bool) -> int:
+    """Prints one benchmark's lines, and returns how many of them missed their target."""
+    warnings.simplefilter("ignore")
+    missed = 0
+    for line in importlib.import_module(f"benchmarks.{name}").run(quick):
+        failed = line.met is not None and not line.met and not quick
+        missed += failed
+        print(f"{line.name}: {line.figures}{'  MISSED' * failed}", flush=True)
+    return missed
+
+
+def run_apart(name: str, quick: bool) -> int:
+    """In a new process, as memory that an earlier benchmark had freed would hide this one's growth."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(run, name, quick).result()
 
 
 def main() -> int:
@@ -22,15 +41,9 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):
         parser.error(f"there is no benchmark {unknown.pop()}. Choose among {', '.join(NAMES)}")
-    warnings.simplefilter("ignore")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
-    print(f"{platform.machine()}, {device}, torch {torch.__version__}")
-    missed = 0
-    for name in arguments.names or NAMES:
-        for line in importlib.import_module(f"benchmarks.{name}").run(arguments.quick):
-            failed = line.met is not None and not line.met and not arguments.quick
-            missed += failed
-            print(f"{line.name}: {line.figures}{'  MISSED' * failed}", flush=True)
+    print(f"{platform.machine()}, {device}, torch {torch.__version__}", flush=True)
+    missed = sum(run_apart(name, arguments.quick) for name in arguments.names or NAMES)
     return 1 if missed else 0
 
 
