@@ -112,7 +112,9 @@ def test_free_form_answers_find_what_the_options_do(reasoner, folder):
         assert np.char.startswith(written, forced)[trace.outside == 0].all()
         assert not plain or trace.commitment == row["commitment"]
         expected = np.array(row["probabilities"])[:, row["options"].index(row["answer"])]
-        assert trace.eventual == pytest.approx(expected, abs=0.02)
+        # The option LEFT includes "LEFTUP", which a free-form trace counts as an answer of its own.
+        longer = [option != row["answer"] and option.startswith(row["answer"]) for option in trace.options]
+        assert trace.eventual + trace.probabilities[:, longer].sum(1) == pytest.approx(expected, abs=0.02)
     report = study_reasoning(reasoner, free, edited=12, layers=[PLANTED_LAYER])
     assert min(report.redirected[name] for name in ("text_whole", "window", "low_rank")) >= 0.8
     assert max(report.redirected[name] for name in ("window_as_text", "window_congruent", "low_rank_random")) <= 0.1
