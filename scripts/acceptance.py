@@ -1,4 +1,4 @@
-"""Every check at its full size, then the benchmark. This takes about 2.5 hours on two cores, and 16 GB of memory.
+"""Every check at its full size, then the benchmark. This takes 2.5 to 3 hours on two cores, and 17 GB of memory.
 
 Arguments go to pytest, and then the benchmark is left out: python scripts/acceptance.py tests/studies/rhyme
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-# Without this, the pretend GPU's largest sweeps spend half of their time taking freed memory back from the system.
+# Without this, the pretend GPU's largest sweeps spend much of their time taking freed memory back from the system.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(8 * 10**9)}
 
 
