@@ -8,24 +8,25 @@ import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.harness import KEEP_MEMORY
+
 ROOT = Path(__file__).resolve().parents[1]
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-# Without this, the pretend GPU's largest sweeps spend much of their time taking freed memory back from the system.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(8 * 10**9)}
 
 
 def python(*arguments: str, **variables: str) -> int:
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=os.environ | variables).returncode
 
 
-def tests(*arguments: str, **variables: str) -> int:
+def tests(*arguments: str) -> int:
     """Two workers with one thread each finish sooner than one with two."""
     options = ("--slow", "--full", "-rPfE", "-n2", "--dist=worksteal")
-    return python("-m", "pytest", *options, *arguments, **ONE_THREAD, **variables)
+    allocator = KEEP_MEMORY if any("tests/gpu" in argument for argument in arguments) else {}
+    return python("-m", "pytest", *options, *arguments, **ONE_THREAD, **allocator)
 
 
 if __name__ == "__main__":
     codes = [tests(*sys.argv[1:])]
     if not sys.argv[1:]:
-        codes += [tests("tests/gpu", **KEEP_MEMORY), python("scripts/benchmark.py")]
+        codes += [tests("tests/gpu"), python("scripts/benchmark.py")]
     sys.exit(any(codes))

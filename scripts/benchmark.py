@@ -5,14 +5,13 @@ python scripts/benchmark.py [NAME ...] [--quick]
 
 import argparse
 import importlib
-import multiprocessing
 import platform
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from benchmarks.harness import apart
 
 NAMES = sorted(path.stem for path in Path(__file__).with_name("benchmarks").glob("*.py") if path.stem != "harness")
 
@@ -28,12 +27,6 @@ def run(name: str, quick: bool) -> int:
     return missed
 
 
-def run_apart(name: str, quick: bool) -> int:
-    """In a new process, as memory that an earlier benchmark had freed would hide this one's growth."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(run, name, quick).result()
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default all")
@@ -43,7 +36,7 @@ def main() -> int:
         parser.error(f"there is no benchmark {unknown.pop()}. Choose among {', '.join(NAMES)}")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     print(f"{platform.machine()}, {device}, torch {torch.__version__}", flush=True)
-    missed = sum(run_apart(name, arguments.quick) for name in arguments.names or NAMES)
+    missed = sum(apart(run, name, arguments.quick) for name in arguments.names or NAMES)
     return 1 if missed else 0
 
 

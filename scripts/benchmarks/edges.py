@@ -3,14 +3,12 @@
 Memory is what isn't mapped from a file (RssAnon), so it needs Linux. The full case needs 16 GB of temporary files.
 """
 
-import multiprocessing
 import re
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -40,12 +38,7 @@ class Usage(NamedTuple):
 
 
 def measured(layers: int, heads: int) -> Usage:
-    """In a new process, where earlier work has left no memory behind."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measured_here, layers, heads).result()
-
-
-def _measured_here(layers: int, heads: int) -> Usage:
+    """Call it in a process of its own, as the peak counts all that the process holds."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = _model(layers, heads, folder / "model")

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import Line
+from benchmarks.harness import KEEP_MEMORY, Line
 
 import mechplan as mp
 
@@ -70,9 +70,7 @@ def run(quick: bool) -> Iterator[Line]:
     command = [sys.executable, "-m", "benchmarks.gpu", *(["--quick"] if quick else [])]
     paths = [str(SCRIPTS), str(SCRIPTS.parent / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     # With one thread, none of the device's work is hidden from this thread's clock.
-    settings = {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"}
-    # PyTorch keeps a GPU's freed memory. Handing the pretend one's back to the system would count as host time.
-    settings |= {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+    settings = {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1", "TQDM_DISABLE": "1"} | KEEP_MEMORY
     with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:
             yield Line(*json.loads(line))

@@ -1,13 +1,23 @@
-"""Timing two ways of doing one job, in one process."""
+"""Timing two ways of doing one job, and measuring their memory."""
 
+import gc
+import multiprocessing
+import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import psutil
 import torch
+
+from mechplan.engine.planning.budget import release_freed
+
+# For the pretend GPU. PyTorch keeps a real one's freed memory; taking it back from the system would cost host time.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
 
 
 class Timing(NamedTuple):
@@ -24,7 +34,15 @@ class Line(NamedTuple):
     met: bool | None = None
 
 
+def apart(function: Callable[..., Any], *arguments: Any, **variables: str) -> Any:
+    """Calls it in a new process, where earlier work has left nothing behind, with these environment variables."""
+    with mock.patch.dict(os.environ, variables), ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 def timed(work: Callable[[], Any]) -> Timing:
+    gc.collect()
+    release_freed()  # or work that fits in freed memory would seem to take none
     process, done = psutil.Process(), threading.Event()
     used = torch.cuda.memory_allocated if torch.cuda.is_available() else lambda: process.memory_info().rss
     samples = [used()]

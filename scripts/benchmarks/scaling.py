@@ -14,10 +14,11 @@ def run(quick: bool) -> Iterator[Line]:
     # The short sweep runs before and after the long one, since a machine's speed drifts.
     timings = [ours(model, short_pairs(n, model), "heads", runtime=budget) for n in (count, 10 * count, count)]
     before, many, after = (timing.seconds for timing in timings)
-    growth, peak = 2 * many / (before + after), sum(timing.peak_mb for timing in timings[:2])
+    growth = 2 * many / (before + after)
+    peak = max(timing.peak_mb for timing in timings)
     yield Line(
         "heads, ten times the pairs",
         f"{growth:.1f} times as long ({many:.1f} s against {before:.1f} s and {after:.1f} s); "
-        f"peak at most +{peak:.0f} MB of a 512 MB budget; target 11 times",
+        f"peak +{peak:.0f} MB of a 512 MB budget; target 11 times",
         growth <= 11 and peak <= 512,
     )

@@ -127,8 +127,8 @@ def test_the_noise_floor_is_stated(facts, words):
 @pytest.mark.acceptance
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_edge_scores_of_a_large_shape_take_little_memory_and_a_small_page():
-    from benchmarks import edges
+    from benchmarks import edges, harness
 
-    used = edges.measured(62, 32)
+    used = harness.apart(edges.measured, 62, 32)
     assert used.peak - used.start < 0.75 * used.values
     assert used.peak < edges.MOST_MEMORY and used.page < edges.MOST_PAGE
