@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from allocator import RETURN_MEMORY
 from benchmarks.harness import Line, apart, compare, timed
 
 import mechplan as mp
@@ -15,8 +16,6 @@ from mechplan.studies.reasoning.traces import CUTS_AT_ONCE
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = ("A", "B", "C", "D")
 SPARE_MB = 50  # the allocator's own variation
-# By default glibc keeps the holes that freed tensors leave, which vary from one piece of work to the next.
-RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
 
 
 def run(quick: bool) -> Iterator[Line]:
@@ -29,7 +28,8 @@ def run(quick: bool) -> Iterator[Line]:
         f"{len(cuts_of(decision.text)) - 1} cuts of a {len(agent.token_starts(decision)[1])}-token trace, SmolLM2-135M"
     )
     yield compare(name, ours, theirs, None if quick else 15)
-    yield apart(_memory, quick, **RETURN_MEMORY)
+    yield apart(_memory, "Ten times the decisions", quick)
+    yield apart(_memory, "The same, with glibc set to return freed memory", quick, **RETURN_MEMORY)
 
 
 def _decision(sentences: int) -> Decision:
@@ -52,7 +52,7 @@ def _separate(agent: Agent, decision: Decision) -> np.ndarray:
     return torch.stack(scores).softmax(-1).cpu().numpy()
 
 
-def _memory(quick: bool) -> Line:
+def _memory(name: str, quick: bool) -> Line:
     """The smaller set just fills one piece of work. Its sentences and suffix are short, to save time."""
     agent = Agent(mp.load(MODEL, dtype="float32"), suffix='\n"', runtime=mp.Runtime(progress=False))
     decision = replace(_decision(1), reasoning=" Interesting." * (3 if quick else 40))
@@ -61,4 +61,4 @@ def _memory(quick: bool) -> Line:
     trace_decisions(agent, given[:1])  # the checks that a model gets only once
     small, large = (timed(lambda count=count: trace_decisions(agent, given[:count])) for count in (few, 10 * few))
     figures = f"peak +{small.peak_mb:.0f} MB for {few}, +{large.peak_mb:.0f} MB for {10 * few}"
-    return Line("Ten times the decisions", figures, None if quick else large.peak_mb <= small.peak_mb + SPARE_MB)
+    return Line(name, figures, None if quick else large.peak_mb <= small.peak_mb + SPARE_MB)

@@ -14,7 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import KEEP_MEMORY, Line
+from allocator import KEEP_MEMORY
+from benchmarks.harness import Line
 
 import mechplan as mp
 

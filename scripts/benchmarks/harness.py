@@ -16,9 +16,6 @@ import torch
 
 from mechplan.engine.planning.budget import release_freed
 
-# For the pretend GPU. PyTorch keeps a real one's freed memory; taking it back from the system would cost host time.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**33)}
-
 
 class Timing(NamedTuple):
     value: Any

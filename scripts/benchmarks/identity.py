@@ -13,17 +13,21 @@ from mechplan.toolkit import Weights
 MOST_READS = 3
 
 
-def best(work: Callable[[], Any], repeats: int) -> float:
-    return min(timed(work).seconds for _ in range(repeats))
+def best(*works: Callable[[], Any], repeats: int) -> list[float]:
+    """They take turns, so that a busy moment can't slow all the tries of one."""
+    rounds = [[timed(work).seconds for work in works] for _ in range(repeats)]
+    return [min(seconds) for seconds in zip(*rounds, strict=True)]
 
 
 def lines(dtype: str, quick: bool) -> Iterator[Line]:
     model = mp.load("openai-community/gpt2", dtype=dtype)
     weights = [weight.detach() for weight in model.parameters()]
-    repeats = 2 if quick else 7
-    read = best(lambda: torch.stack([weight.sum() for weight in weights]).cpu(), repeats)
-    checksum = best(lambda: checksums(weights), repeats)
-    whole = best(lambda: Weights(model).digest(), repeats)
+    read, checksum, whole = best(
+        lambda: torch.stack([weight.sum() for weight in weights]).cpu(),
+        lambda: checksums(weights),
+        lambda: Weights(model).digest(),
+        repeats=2 if quick else 7,
+    )
     figures = (
         f"{checksum / read:.1f} plain reads ({checksum:.3f} s against {read:.3f} s for a sum of each weight; "
         f"{whole:.2f} s with the modules, hooks and tokenizer); target at most {MOST_READS}"
