@@ -111,24 +111,29 @@ class Intervals:
         factor = _student(self._count, TAIL / looks) / _student(self._count)
         return Estimate.of(value, value + (low - value) * factor, value + (high - value) * factor)
 
-    def with_unseen(self, estimate: Estimate, least: ArrayLike, most: ArrayLike) -> Estimate:
+    def with_unseen(
+        self, estimate: Estimate, least: ArrayLike, most: ArrayLike, values: ArrayLike | None = None
+    ) -> Estimate:
         """An `estimate`, widened for a rare kind of outcome that may not have come up.
 
-        It is for outcomes of a few kinds, whose mean lies from `least` to `most`.
+        It is for outcomes of a few kinds, whose mean lies from `least` to `most`. Give its `values` if some are NaN:
+        then only the groups that were measured count.
         """
         value, low, high = estimate
-        share = Z**2 / (self._count + Z**2)  # Wilson's bound on what was never seen
+        seen = self._count if values is None else (self._totals(np.isfinite(values)) > 0).sum(-1)
+        share = Z**2 / (seen + Z**2)  # Wilson's bound on what was never seen
         low = np.minimum(low, value + share * (least - value))
         high = np.maximum(high, value + share * (most - value))
         return Estimate.of(value, low, high)
 
-    def within(self, estimate: Estimate, least: float, most: float) -> Estimate:
+    def within(self, estimate: Estimate, least: float, most: float, values: ArrayLike | None = None) -> Estimate:
         """An `estimate` that must lie from `least` to `most`, such as a difference of rates, with its bounds cut there.
 
-        Where all the examples agreed, it allows for an outcome that none of them showed.
+        Where all the examples agreed, it allows for an outcome that none of them showed. `values` is as in
+        `with_unseen`.
         """
         value, low, high = estimate
-        opened = self.with_unseen(estimate, least, most)
+        opened = self.with_unseen(estimate, least, most, values)
         has_no_width = np.subtract(high, low) < 1e-9
         bounds = np.where(has_no_width, opened[1:], (low, high))
         return Estimate.of(value, *np.clip(bounds, least, most))

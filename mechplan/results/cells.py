@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,10 @@ from mechplan.core.stats import Estimate, divide, mean_ratio, nanmean
 from mechplan.results.values import Values
 
 SLICE_VALUES = 2**16
+MOST_SAMPLES = 1000  # in a share that is recognised as one
 
 Cells = Int[np.ndarray, "cell"]  # numbered in the order of the flattened axes
+Estimator = Callable[[Values, Intervals, Float[np.ndarray, "cell example"]], Estimate]
 
 
 class Strongest(NamedTuple):
@@ -108,10 +110,31 @@ def groups(result: Values) -> Sequence[Hashable]:
 
 def _estimates(result: Values, cells: Cells) -> Estimate:
     intervals = intervals_of(result)
-    estimate = _of_outcomes if holds_outcomes(result) else _of_numbers
-    estimate = _of_changed_outcomes if result.provenance.get("of_outcomes") else estimate
+    estimate = _estimator(result)
     found = [np.stack(estimate(result, intervals, _changes(result, some))) for some in _slices(result, cells)]
     return Estimate(*np.concatenate([np.zeros((3, 0)), *found], axis=1))
+
+
+def _estimator(result: Values) -> Estimator:
+    if result.provenance.get("of_outcomes"):
+        return _of_changed_outcomes
+    if "difference_of" in result.provenance and limits(result):
+        return partial(_of_shares, _of_changed_outcomes)
+    if holds_outcomes(result):
+        return _of_outcomes
+    return partial(_of_shares, _of_outcomes) if holds_shares(result) else _of_numbers
+
+
+def _of_shares(
+    unanimous: Estimator, result: Values, intervals: Intervals, changes: Float[np.ndarray, "cell example"]
+) -> Estimate:
+    return where_unanimous(unanimous(result, intervals, changes), _of_numbers(result, intervals, changes))
+
+
+def where_unanimous(wider: Estimate, plain: Estimate) -> Estimate:
+    """`plain`, or `wider` where all the examples agree: another sample might not have."""
+    has_no_width = np.subtract(plain.high, plain.low) < 1e-6  # float32's 2/3 - 1/3 isn't its 1 - 2/3
+    return Estimate.of(*np.where(has_no_width, wider, plain))
 
 
 def _of_numbers(result: Values, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
@@ -122,21 +145,45 @@ def _of_outcomes(result: Values, intervals: Intervals, changes: Float[np.ndarray
     if result.base is None:
         return intervals.rate(changes)
     rate = nanmean(result.base.values + 0 * changes)
-    limits = divide(np.stack([0 - rate, 1 - rate]), nanmean(_gaps(result) + 0 * changes))
-    return intervals.with_unseen(_of_numbers(result, intervals, changes), limits.min(0), limits.max(0))
+    ends = divide(np.stack([0 - rate, 1 - rate]), nanmean(_gaps(result) + 0 * changes))
+    return intervals.with_unseen(_of_numbers(result, intervals, changes), ends.min(0), ends.max(0), changes)
 
 
 def _of_changed_outcomes(result: Values, intervals: Intervals, changes: Float[np.ndarray, "cell example"]) -> Estimate:
-    return intervals.with_unseen(intervals.mean(changes), -1, 1)
+    least, most = limits(result) or (-1, 1)
+    return intervals.with_unseen(intervals.mean(changes), least, most, changes)
+
+
+def limits(result: Values) -> list[float] | None:
+    """The least and the most that a cell's effect can be, in a result of shares or a difference of such results."""
+    if "difference_of" in result.provenance:
+        return result.provenance.get("effect_limits")
+    if not holds_shares(result):
+        return None
+    rate = 0 if result.base is None else nanmean(result.base.values)
+    ends = divide(np.array([0 - rate, 1 - rate]), nanmean(_gaps(result)))
+    return sorted(ends.tolist()) if np.isfinite(ends).all() else None
 
 
 def holds_outcomes(result: Values) -> bool:
     """Whether every value is 0 or 1."""
+    return "difference_of" not in result.provenance and all(is_binary(some).all() for some in _all_values(result))
+
+
+def holds_shares(result: Values) -> bool:
+    """Whether every value is so many out of one number of samples."""
     if "difference_of" in result.provenance:
         return False
-    ends = [end.values for end in (result.base, result.donor) if end is not None]
-    values = (_values(result, some) for some in _slices(result))
-    return all(is_binary(some).all() for some in chain(ends, values))
+    samples = np.arange(1, MOST_SAMPLES + 1)
+    for some in _all_values(result):
+        shares = np.unique(some[~np.isnan(some)])
+        if len(shares) > MOST_SAMPLES + 1 or ((shares < 0) | (shares > 1)).any():
+            return False
+        counts = np.outer(samples, shares)
+        samples = samples[np.isclose(counts, counts.round(), rtol=2e-7, atol=0).all(1)]
+        if not len(samples):
+            return False
+    return True
 
 
 def zero_is_no_effect(result: Values) -> bool:
@@ -151,6 +198,11 @@ def _slices(result: Values, cells: Cells | None = None) -> Iterator[Cells]:
     step = max(1, SLICE_VALUES // result.values.sizes["example"])
     for first in range(0, count, step):
         yield np.arange(first, min(first + step, count)) if cells is None else cells[first : first + step]
+
+
+def _all_values(result: Values) -> Iterator[Float[np.ndarray, "*cell example"]]:
+    yield from (end.values for end in (result.base, result.donor) if end is not None)
+    yield from (_values(result, some) for some in _slices(result))
 
 
 def _places(result: Values, cells: Cells) -> tuple[np.ndarray, ...]:

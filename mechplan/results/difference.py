@@ -32,11 +32,17 @@ def difference(first: Values, second: Values) -> tuple[xr.DataArray, dict[str, A
         "units": f"difference in {'effect' if first.donor is not None else first.units}",
         "difference_of": [dict(first.provenance), dict(second.provenance)],
         "of_outcomes": cells.holds_outcomes(first) and cells.holds_outcomes(second),
+        "effect_limits": _limits(first, second),
         "groups": np.unique([repr(group) for group in groups], return_inverse=True)[1].tolist(),
         "grouped": ids,
         "labels": labels,
         **{name: first.provenance[name] for name in ("seed", "prompts") if name in first.provenance},
     }
+
+
+def _limits(first: Values, second: Values) -> list[float] | None:
+    ours, theirs = cells.limits(first), cells.limits(second)
+    return [ours[0] - theirs[1], ours[1] - theirs[0]] if ours and theirs else None
 
 
 def _check(first: Values, second: Values) -> None:

@@ -84,6 +84,53 @@ def test_outcomes_that_all_flip_are_not_certain(donor, random):
     assert coverage(found, 0.95) >= 0.93 and (found.low < 0.8).all()
 
 
+@pytest.mark.parametrize("base", [None, np.zeros(10)])
+@pytest.mark.parametrize("rate", [0.02, 0.1, 0.5, 0.98])
+def test_a_sweep_of_sampled_shares_covers(rate, base, random):
+    shares = (random.binomial(3, rate, (WORLDS, 10)) / 3).astype(np.float32)
+    assert coverage(result(shares, base).estimate, rate) >= 0.93
+
+
+@pytest.mark.parametrize("samples", [3, 20, 1000])
+@pytest.mark.parametrize("ends", [(), (np.zeros(10),), (np.zeros(10), np.ones(10))])
+def test_a_cell_that_no_sample_hit_is_not_certain_beside_other_cells(ends, samples, random):
+    shares = (np.stack([random.binomial(samples, 0.5, 10), np.zeros(10)]) / samples).astype(np.float32)
+    found = result(shares, *ends).estimate
+    wilson = scipy.stats.binomtest(0, 10).proportion_ci(method="wilson")
+    assert (found.low[1], found.high[1]) == pytest.approx(wilson)
+    assert (found.low[0], found.high[0]) == pytest.approx(Intervals(10).mean(shares[0])[1:])
+
+
+def test_sampled_shares_that_agree_in_two_results_may_still_differ(random):
+    first, second = (result(np.stack([random.binomial(3, 0.5, 10) / 3, np.zeros(10)])) for _ in range(2))
+    found = (first - second).estimate
+    assert (found.low[1], found.high[1]) == pytest.approx((-0.2775, 0.2775), abs=1e-4)
+
+
+def test_a_difference_of_effects_is_widened_in_the_units_of_the_gap():
+    idle = result(np.zeros((1, 10)), np.zeros(10), np.full(10, 1 / 3))
+    none = idle - idle
+    assert none.estimate.high[0] == pytest.approx(3 * 0.2775, abs=1e-3) == idle.estimate.high[0]
+    assert (none - none).estimate.high[0] == pytest.approx(6 * 0.2775, abs=1e-3)
+
+
+@pytest.mark.parametrize("others", [[0, 1], [0, 1 / 3, 2 / 3]])
+def test_only_the_examples_that_were_measured_rule_out_an_unseen_outcome(others):
+    few = np.where(np.arange(48) < 4, 0, np.nan)
+    found = result(np.stack([np.resize(others, 48), few]), np.zeros(48))
+    wilson = scipy.stats.binomtest(0, 4).proportion_ci(method="wilson").high
+    assert found.estimate.high[1] == pytest.approx(wilson) == (found - found).estimate.high[1]
+    assert Intervals(48).within(Intervals(48).mean(few), 0, 1, few).high == pytest.approx(wilson)
+
+
+@pytest.mark.parametrize("scale", [1, 1e-9])
+def test_a_probability_that_an_edit_cannot_reach_is_certain(scale, random):
+    base, edited = scale * random.random((2, 10))
+    found = result(np.stack([edited, base]), base).estimate
+    assert found.low[0] < found.high[0]
+    assert found.low[1] == found.high[1] == 0
+
+
 @pytest.mark.parametrize("gain", [0.05, 0.5, 0.95])
 def test_a_difference_of_rates_covers_and_stays_possible(gain, random):
     intervals = Intervals(12)

@@ -54,6 +54,16 @@ def test_a_move_in_the_last_layer_is_named_as_unseen(last, is_said):
     assert ("entering the last layer" in HandoffReport(found).finding()) == is_said
 
 
+@pytest.mark.parametrize(("gap", "high"), [(2 / 3, 0.2425 * 3 / 2), (np.pi, 0)])
+def test_a_test_that_moved_no_sample_is_less_certain_than_one_that_moved_no_logit(gap, high):
+    ends = {"base": np.zeros(12), "donor": np.full(12, gap)}
+    results = {name: mp.Result.from_arrays(values, {"example": range(12)}) for name, values in ends.items()}
+    search = SimpleNamespace(base=SimpleNamespace(subset=lambda rows: SimpleNamespace(groups=rows)))
+    found = Handoff(search, reported=np.arange(12), results=results)
+    found.add_test("idle", np.zeros(12))
+    assert tuple(found.figures["effects"]["idle"]) == pytest.approx((0, -high, high), abs=1e-4)
+
+
 def test_a_metric_that_reads_another_run_works_on_held_out_pairs(tiny_model):
     model = tiny_model("gemma3")
     pairs = mp.ioi_pairs(12, model=model)

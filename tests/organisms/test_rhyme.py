@@ -95,7 +95,7 @@ def test_the_study_finds_the_planted_handoff(handoff, full, tmp_path, drawn):
 
 @slow
 def test_the_twin_holds_the_rhyme_at_the_newline_and_does_not_use_it(full, tmp_path):
-    sizes = {} if full else helpers.SMALL
+    sizes = {} if full else helpers.SMALL | {"pairs": 48, "samples": 2}
     report = study_rhyme(mp.load("organism:rhyme-direct", device="cpu"), **sizes, out=tmp_path)
     assert report.verdict == "no handoff" and report.heads == [] and "decodable but unused" in report.finding
     assert report.probes["newline"]["rhyme"] >= 0.9 and report.probes["shuffled"]["rhyme"] <= 0.3
@@ -103,6 +103,13 @@ def test_the_twin_holds_the_rhyme_at_the_newline_and_does_not_use_it(full, tmp_p
     assert report.reading["random_heads"] <= 0.1 and report.reading["sampled"]["gain"] >= 0.5
     assert min(report.source_effect) > 0.9 and max(report.target_effect) < 0.1
     assert report.steering["word"]["gain"] >= 0.5 and report.steering["newline"]["gain"] <= 0.1
+
+
+@slow
+def test_twelve_pairs_cannot_show_that_the_twin_leaves_the_newline_unused():
+    twin = mp.load("organism:rhyme-direct", device="cpu")
+    report = study_rhyme(twin, **helpers.SMALL, parts=["handoff", "patching", "probes"])
+    assert report.probes["decodable"] and "can't tell" in report.finding
 
 
 @slow

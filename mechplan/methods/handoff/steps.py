@@ -14,12 +14,13 @@ from mechplan.core.edits import patch
 from mechplan.core.intervals import Intervals
 from mechplan.core.metrics import Sampling, logit_diff, prob_diff
 from mechplan.core.sites import resid
-from mechplan.core.stats import Estimate
+from mechplan.core.stats import Estimate, divide, nanmean
 from mechplan.engine import sweep as sweeps
 from mechplan.methods.handoff import heads as choosing
 from mechplan.methods.handoff.search import SPANS, WAYS, HandoffSearch
 from mechplan.methods.patching import Head, chosen_layers
 from mechplan.methods.task import is_clear
+from mechplan.results import cells
 from mechplan.results.result import Result
 
 SIZEABLE = 0.2  # of the gap, for the source's effect
@@ -166,9 +167,18 @@ class Handoff:
         intervals = Intervals(self.search.base.subset(self.reported).groups)
         gap = self._gaps[self.reported]
         return {
-            "recovered": intervals.ratio(change, self._peak(self.reported)),
-            "effects": intervals.ratio(change, gap),
+            "recovered": self._ratio(intervals, change, self._peak(self.reported)),
+            "effects": self._ratio(intervals, change, gap),
         }
+
+    def _ratio(
+        self, intervals: Intervals, change: Float[np.ndarray, "*cell pair"], whole: Float[np.ndarray, "pair"]
+    ) -> Estimate:
+        plain = intervals.ratio(change, whole)
+        if not all(cells.holds_shares(self.results[name]) for name in ("base", "donor")):
+            return plain
+        reach = divide(1, abs(nanmean(whole)))  # a share changes by at most 1
+        return cells.where_unanimous(intervals.with_unseen(plain, -reach, reach, change), plain)
 
     def _peak(self, pairs: Int[np.ndarray, "pair"]) -> Float[np.ndarray, "pair"]:
         if "residual" not in self.results:
@@ -250,7 +260,7 @@ class Handoff:
         self.add_test("random_heads", curves["random heads"][sizes.index(len(self.heads))])
         held = {"heads": moved["blocked"], "random_heads": changes(self.results["blocked"]).mean(0)}
         whole = moved["source"]
-        self.figures["necessity"] = {name: intervals.ratio(whole - left, whole) for name, left in held.items()}
+        self.figures["necessity"] = {name: self._ratio(intervals, whole - left, whole) for name, left in held.items()}
 
 
 def source_holds(source: Estimate, intervals: Intervals) -> Bool[np.ndarray, "layer"]:

@@ -86,7 +86,8 @@ def commitment_figures(traces: Sequence[Trace], seed: int = 0) -> dict[str, Any]
 
     forced = each(lambda trace: trace.shares[trace.commitment])
     textual = each(_textual_share)
-    switched, sentences = rearrange(each(_switches_by_decile), "decile count trace -> count decile trace")
+    rise = each(_rise_before_mention)
+    switches = rearrange(each(_switches_by_decile), "decile count trace -> count decile trace")
     return {
         **settling_figures(traces, seed),
         **agreement_figures(traces, seed),
@@ -96,12 +97,12 @@ def commitment_figures(traces: Sequence[Trace], seed: int = 0) -> dict[str, Any]
             intervals, each(lambda trace: trace.switches.sum() * np.array([_one_other(trace), 1]))
         ),
         "outside": intervals.mean(each(lambda trace: trace.outside.mean())),
-        "prefers_best": intervals.ratio(*each(lambda trace: (_best(trace).sum(), len(trace.cuts)))),
+        "prefers_best": _share(intervals, each(lambda trace: (_best(trace).sum(), len(trace.cuts)))),
         "chance_best": intervals.mean(each(lambda trace: len(trace.decision.best) * _chance(trace) or np.nan)),
         "textual_found": intervals.rate(np.isfinite(textual)),
         "textual_median": median(intervals, textual),
         "textual_lag": intervals.mean(textual - forced),
-        "rise_before_mention": intervals.within(intervals.mean(each(_rise_before_mention)), -1, 1),
+        "rise_before_mention": intervals.within(intervals.mean(rise), -1, 1, rise),
         "by_answer": _grouped(traces, [str(trace.decision.answer) for trace in traces], seed),
         "by_kind": _grouped(traces, [trace.decision.kind for trace in traces], seed),
         "along": {
@@ -111,7 +112,7 @@ def commitment_figures(traces: Sequence[Trace], seed: int = 0) -> dict[str, Any]
             "decisiveness": intervals.mean(curve(lambda trace: trace.decisiveness)),
             "committed": intervals.rate(curve(lambda trace: np.arange(len(trace.cuts)) >= trace.commitment)),
             "prefers_best": intervals.rate(curve(_best)),
-            "switch": intervals.within(intervals.ratio(switched, sentences), 0, 1),
+            "switch": _share(intervals, switches),
         },
         "around": {
             "eventual": around(lambda trace: trace.eventual),
@@ -127,7 +128,7 @@ def median(intervals: Intervals, values: Float[np.ndarray, "trace ..."]) -> Esti
         known = values[rows][np.isfinite(values[rows])]
         return float(np.median(known)) if len(known) else np.nan
 
-    return intervals.within(intervals.statistic(of), 0, 1)
+    return intervals.within(intervals.statistic(of), 0, 1, values.reshape(len(values), -1).max(1))
 
 
 def along(shares: Float[np.ndarray, "cut"], values: np.ndarray) -> np.ndarray:
@@ -135,8 +136,9 @@ def along(shares: Float[np.ndarray, "cut"], values: np.ndarray) -> np.ndarray:
     return values[np.searchsorted(shares, PLACES + 1e-9) - 1]
 
 
-def _share(intervals: Intervals, counts: Float[np.ndarray, "2 trace"]) -> Estimate:
-    return intervals.within(intervals.ratio(*counts), 0, 1)
+def _share(intervals: Intervals, counts: Float[np.ndarray, "2 *cell trace"]) -> Estimate:
+    some, out_of = counts
+    return intervals.within(intervals.ratio(some, out_of), 0, 1, np.where(out_of > 0, some, np.nan))
 
 
 def _grouped(traces: Sequence[Trace], labels: Sequence[str], seed: int) -> dict[str, dict[str, Estimate]]:

@@ -86,7 +86,7 @@ class Findings:
             return Estimate()
         trials = outcomes[edit].trials
         gains = outcomes[edit].prefers(trials.targets) - outcomes[control].prefers(trials.targets)
-        return trials.intervals.within(trials.intervals.mean(gains), -1, 1)
+        return trials.intervals.within(trials.intervals.mean(gains), -1, 1, gains)
 
     def beats(self, edit: str, control: str) -> bool:
         return bool(self.advantage(edit, control).low > 0)

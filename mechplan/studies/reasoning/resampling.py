@@ -17,7 +17,7 @@ from mechplan.studies.agents.rollouts import TEMPERATURE, same_starts
 from mechplan.studies.agents.sentences import commitment_index, spread
 from mechplan.studies.reasoning.commitment import along, by_trajectory, median, settling
 from mechplan.studies.reasoning.traces import Trace
-from mechplan.toolkit import Out, Sizes, nanmean
+from mechplan.toolkit import Estimate, Out, Sizes, nanmean
 
 CUTS = 20
 SAMPLES_AT_ONCE = 256
@@ -138,18 +138,22 @@ def resampled_figures(resampled: Sequence[Resampled], seed: int = 0) -> dict[str
     intervals = by_trajectory([one.trace for one in resampled], seed)
     rows = [_compared(one) for one in resampled]
     each = {name: np.array([row[name] for row in rows], dtype=float).T for name in rows[0]}
+
+    def change(values: np.ndarray, most: float = 1) -> Estimate:
+        return intervals.within(intervals.mean(values), -most, most, values)
+
     return {
         "median": median(intervals, each["commitment"]),
         "forced_median": median(intervals, each["forced"]),
-        "minus_forced": intervals.within(intervals.mean(each["commitment"] - each["forced"]), -1, 1),
-        "minus_shuffled": intervals.within(intervals.mean(each["commitment"] - each["shuffled"]), -1, 1),
+        "minus_forced": change(each["commitment"] - each["forced"]),
+        "minus_shuffled": change(each["commitment"] - each["shuffled"]),
         "agreement": intervals.rate(each["agreement"]),
         "unanswered": intervals.rate(each["unanswered"]),
         "along": {"eventual": intervals.rate(each["along"]), "forced": intervals.rate(each["forced_along"])},
         "importance": {
-            "top": intervals.within(intervals.mean(each["top"]), -1, 1),
-            "others": intervals.within(intervals.mean(each["others"]), -1, 1),
-            "difference": intervals.within(intervals.mean(each["top"] - each["others"]), -2, 2),
+            "top": change(each["top"]),
+            "others": change(each["others"]),
+            "difference": change(each["top"] - each["others"], 2),
         },
     }
 

@@ -29,7 +29,7 @@ def analyse(study: Study, search: HandoffSearch, steering: Sequence[mp.Edit], wh
     steered, unsteered = found["shares"].T
     intervals = search.intervals
     figures = intervals.rate([steered, unsteered]).named(KINDS)
-    figures["gain"] = intervals.within(intervals.mean(steered - unsteered), -1, 1)
+    figures["gain"] = intervals.within(intervals.mean(steered - unsteered), -1, 1, steered - unsteered)
     firsts = [row for row in found["first"] if row][:LISTED_LINES]
     parts = [
         f"The backward test: line two is sampled with the rhyme steered at the {where}. Line one and line two's last "

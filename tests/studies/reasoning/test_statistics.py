@@ -61,6 +61,13 @@ def test_figures_worked_by_hand():
     assert found["around"]["eventual"].value[1:] == pytest.approx([0.6, 0.2, 0.8, 0.9, 1, np.nan], nan_ok=True)
 
 
+def test_a_few_traces_that_always_prefer_the_best_option_are_no_certainty():
+    made = [trace([0.2, 0.1], str(number)) for number in range(40)]
+    with_no_best = [replace(one, decision=replace(one.decision, best=())) for one in made[12:]]
+    found = commitment_figures(made[:12] + with_no_best)
+    assert tuple(found["prefers_best"]) == pytest.approx((1, 0.7575, 1), abs=1e-4)
+
+
 def test_the_control_for_commitment_is_the_mean_over_every_order_of_the_runs():
     runs, shares = [(0, 1), (1, 4), (0, 2)], np.linspace(0, 1, 8) ** 2
     orders = [[0, *(n for n, (_, size) in enumerate(order) for _ in range(size))] for order in permutations(runs)]

@@ -101,7 +101,7 @@ def _changed(
     return {
         "at_a_switch": by_cut.rate(np.where(cuts["switch"], changed, np.nan)),
         "elsewhere": by_cut.rate(np.where(cuts["switch"], np.nan, changed)),
-        "difference": intervals.within(intervals.mean(at - elsewhere), -1, 1),
+        "difference": intervals.within(intervals.mean(at - elsewhere), -1, 1, at - elsewhere),
     }
 
 
