@@ -20,10 +20,15 @@ def run(notebook: nbformat.NotebookNode, folder: str | Path) -> None:
     client.execute(env=environment)
 
 
+def is_kept(output: nbformat.NotebookNode) -> bool:
+    return output.get("name") != "stderr" and "application/vnd.jupyter.widget-view+json" not in output.get("data", {})
+
+
 def lighten(notebook: nbformat.NotebookNode) -> None:
-    """Standard error goes too: it holds progress bars and local paths."""
+    """Standard error and widgets go too: they hold progress bars and local paths."""
+    notebook.metadata.pop("widgets", None)
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-        cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        cell.outputs = [output for output in cell.outputs if is_kept(output)]
         for output in cell.outputs:
             output.get("data", {}).pop("text/html", None)
 
